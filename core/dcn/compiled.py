@@ -1,0 +1,89 @@
+"""How loops are compiled, and the few machine operations that they need.
+
+Text is read through raw addresses, because passing arrays between compiled functions counts
+references on every call, which costs more than hashing a short id.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.extending import intrinsic
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Ids = NDArray[np.int32]
+Integers = NDArray[np.int64]
+Singles = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def _compile(function: Function, **options: object) -> Function:
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function))
+    except RuntimeError:  # no folder is writable, as in a read-only container
+        return cast(Function, numba.njit(nogil=True, error_model="numpy", **options)(function))
+
+
+def compiled(function: Function) -> Function:
+    return _compile(function)
+
+
+def inlined(function: Function) -> Function:
+    """For small steps of a hot loop."""
+    return _compile(function, forceinline=True)
+
+
+def vectorised(function: Function) -> Function:
+    """For training arithmetic, where sums may be reordered. Never for encoding."""
+    return _compile(function, fastmath={"reassoc", "contract", "arcp", "nsz", "afn"})
+
+
+def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
+    """An operation of one argument, given as the LLVM instructions that `emit` builds."""
+
+    def typed(typing_context: Any, value: Any) -> Any:
+        return signature, lambda context, builder, _, arguments: emit(builder, arguments[0])
+
+    return intrinsic(typed)
+
+
+def _load(builder: Any, address: Any, bits: int) -> Any:
+    word = builder.load(builder.inttoptr(address, ir.IntType(bits).as_pointer()), align=1)
+    return builder.zext(word, ir.IntType(64))
+
+
+def _prefetch(builder: Any, address: Any) -> Any:
+    pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
+    shape = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], shape)
+    builder.call(function, [builder.inttoptr(address, pointer), flag(0), flag(3), flag(1)])
+    return address
+
+
+def _store_byte(typing_context: Any, address: Any, value: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
+        byte = ir.IntType(8)
+        builder.store(builder.trunc(arguments[1], byte), builder.inttoptr(arguments[0], byte.as_pointer()))
+
+    return numba.void(numba.int64, numba.int64), emit
+
+
+_integer = numba.int64(numba.int64)
+byte_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 8))
+word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 64))
+set_byte: Callable[[int, int], None] = intrinsic(_store_byte)
+prefetch: Callable[[int], int] = _operation(_integer, _prefetch)
+float_of_bits: Callable[[int], float] = _operation(
+    numba.float64(numba.int64), lambda builder, bits: builder.bitcast(bits, ir.DoubleType())
+)
+
+
+@inlined
+def address_of(array: NDArray[Any]) -> int:
+    """The caller must keep `array` alive, as it does for its own arguments."""
+    return int(np.int64(array.ctypes.data))
