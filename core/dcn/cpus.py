@@ -5,7 +5,7 @@ from pathlib import Path, PurePosixPath
 
 
 def available_cpus(root: Path = Path("/")) -> int:
-    """The affinity mask, cut to the tightest cgroup quota. Half a CPU more is not worth a throttled worker."""
+    """The affinity mask, cut to the tightest cgroup quota. It rounds down: throttling stalls requests."""
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     quotas = [quota for group in _groups(root) if (quota := _quota(group))]
     return max(1, int(min([cpus, *quotas])))
