@@ -1,0 +1,1 @@
+"""Accuracy of dcn's defaults beside tuned libraries, on public data and on synthetic logs."""
