@@ -5,6 +5,7 @@ references on every call, which costs more than hashing a short id.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -12,6 +13,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 from numpy.typing import NDArray
+
+from dcn.code_cache import CodeCache
 
 Bytes = NDArray[np.uint8]
 Ids = NDArray[np.int32]
@@ -23,10 +26,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _compile(function: Function, **options: object) -> Function:
-    try:
-        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy", **options)(function))
-    except RuntimeError:  # no folder is writable, as in a read-only container
-        return cast(Function, numba.njit(nogil=True, error_model="numpy", **options)(function))
+    dispatcher = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    with suppress(RuntimeError):  # a function with no source file cannot be cached
+        dispatcher._cache = CodeCache(function)
+    return cast(Function, dispatcher)
 
 
 def compiled(function: Function) -> Function:
