@@ -19,12 +19,12 @@ def serve(
     workers: Annotated[int | None, _option("Processes, of one thread each.", "the CPUs allowed")] = None,
     name: Annotated[str | None, _option("The model's name in replies.", "its folder's")] = None,
     extra_features: Annotated[
-        str | None, _option("For names that no version knows: refuse or ignore.", "refuse")
+        str | None, _option("For names that no version knows: error or ignore.", "error")
     ] = None,
     max_candidates: Annotated[int | None, _option("In one request.", 10_000)] = None,
     max_body_bytes: Annotated[int | None, _option("In one request.", "16 MiB")] = None,
     max_list: Annotated[int | None, _option("Values in one list.", 1000)] = None,
-    max_wait_ms: Annotated[float | None, _option("The longest wait for a turn, before a 503.", 250)] = None,
+    max_wait_ms: Annotated[float | None, _option("The longest wait for a turn, before a 503.", 100)] = None,
     request_log: Annotated[Path | None, _option("A folder for a sample of the requests.", "off")] = None,
     request_log_share: Annotated[float | None, _option("The share that is sampled.", 0.01)] = None,
     request_log_bytes: Annotated[int | None, _option("The most that the folder holds.", "1 GiB")] = None,

@@ -22,13 +22,14 @@ class ServiceSettings(Record):
     port: int = Field(default=8000, ge=0, le=65535)
     workers: int = Field(default_factory=available_cpus, ge=1, le=256)
     api_key: str | None = Field(default=None, repr=False, min_length=1)
-    extra_features: Literal["refuse", "ignore"] = "refuse"
+    extra_features: Literal["error", "ignore"] = "error"
 
     max_candidates: PositiveInt = 10_000
     max_body_bytes: PositiveInt = 16 * 2**20
     max_list: PositiveInt = 1000
-    max_wait_ms: PositiveFloat = 250.0  # for a turn, before a 503
-    upload_seconds: PositiveFloat = 10.0
+    max_wait_ms: PositiveFloat = 100.0  # for a turn, before a 503
+    upload_timeout: PositiveFloat = 10.0  # seconds for a whole request to arrive
+    max_buffered_bytes: PositiveInt = 128 * 2**20  # of all the bodies that one worker holds
     keep_alive_seconds: PositiveInt = 620  # longer than load balancers', so that they close first
     drain_seconds: PositiveInt = 20
     poll_seconds: PositiveFloat = 1.0

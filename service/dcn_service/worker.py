@@ -67,6 +67,7 @@ class Worker(uvicorn.Server):
         )
         self._board, self._channel, self._listener = board, channel, listener
         self._arriving: set[asyncio.Task[None]] = set()
+        self._leaving: set[Any] = set()
         connections = self.server_state.connections = _Connections()
         connections.seat = board.own
 
@@ -111,9 +112,11 @@ class Worker(uvicorn.Server):
         """Let one caller go if another worker has two fewer, as one that has just been replaced does."""
         fewest = min((seat.connections for seat in self._board.seats if seat.status[VERSION]), default=None)
         excess = 0 if fewest is None else (self._board.own.connections - fewest) // 2
-        staying = [each for each in self.server_state.connections if each.deadline > time.monotonic()]
-        leaving = len(self.server_state.connections) - len(staying)
-        for connection in staying[: max(excess - leaving, 0)]:
+        self._leaving &= self.server_state.connections
+        for connection in list(self.server_state.connections - self._leaving)[
+            : max(excess - len(self._leaving), 0)
+        ]:
+            self._leaving.add(connection)
             connection.retire(within=0)
 
     def _listen(self) -> None:
