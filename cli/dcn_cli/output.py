@@ -20,6 +20,10 @@ def plain(text: object, style: str = "") -> Text:
     return Text("".join(shown), style)
 
 
+def show(text: object, style: str = "") -> None:
+    results.print(plain(text, style), soft_wrap=True)
+
+
 def say(text: object, style: str = "") -> None:
     messages.print(plain(text, style), soft_wrap=True)
 
@@ -53,7 +57,7 @@ def print_table(
     if not results.is_terminal:
         results.width = 200  # a pipe has no edge to fold at
     if title:
-        results.print(plain(f"\n{title}", "bold"))
+        show(f"\n{title}", "bold")
     results.print(table)
 
 
