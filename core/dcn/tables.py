@@ -1,0 +1,159 @@
+"""Arrow arrays, and pandas, Polars and Arrow tables, as batches."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dcn import packing
+from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, SINGLE, TEXT, UINT, Batch, Column
+from dcn.compiled import Integers
+from dcn.errors import BadValue, DataError
+from dcn.requests import RequestReader
+
+BATCH_ROWS = 16_384
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+
+
+def column_of(array: Any) -> Column:
+    """Any flat Arrow array, or lists of flat values. Other types raise `DataError`."""
+    array = _plain(array)
+    if not isinstance(array.type, _LISTS):
+        return _cells_of(array)
+    offsets = np.zeros(len(array) + 1, np.int64)
+    np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+    return replace(_cells_of(_plain(array.flatten())), offsets=offsets)
+
+
+def holds_lists(kind: Any) -> bool:
+    return isinstance(kind, _LISTS)
+
+
+def _plain(array: Any) -> Any:
+    """One chunk, without the encodings that only change how values are stored."""
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if isinstance(array.type, pa.UuidType):
+        return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _plain(array.storage)
+    if pa.types.is_dictionary(array.type):
+        values = array.dictionary
+        is_view = pa.types.is_string_view(values.type)  # which Arrow cannot take from
+        return _plain((values.cast(pa.large_string()) if is_view else values).take(array.indices))
+    if pa.types.is_run_end_encoded(array.type):
+        from pyarrow import compute
+
+        return _plain(compute.run_end_decode(array))
+    return array
+
+
+def _cells_of(array: Any) -> Column:
+    kind, text = array.type, None
+    if pa.types.is_nested(kind):
+        raise DataError(f"holds {kind}, not single values or flat lists")
+    if pa.types.is_null(kind) or not len(array):
+        return Column(np.zeros(len(array), np.uint8), np.zeros(len(array), np.int64))
+    if pa.types.is_floating(kind):
+        tag, values = FLOAT if kind == pa.float64() else SINGLE, _words(array.cast(pa.float64()))
+    elif kind == pa.uint64():
+        tag, values = UINT, _words(array)
+    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_duration(kind):
+        tag, values = BOOL if pa.types.is_boolean(kind) else INT, _words(array.cast(pa.int64()))
+    else:
+        if pa.types.is_timestamp(kind):
+            array = array.cast(pa.timestamp(kind.unit))  # Arrow stores UTC, which is what no zone means
+        if kind != pa.binary() and kind != pa.string():
+            array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
+        _, bounds, data = array.buffers()
+        width = np.int32 if array.type in (pa.binary(), pa.string()) else np.int64
+        ends = np.frombuffer(bounds, width, array.offset + len(array) + 1)[array.offset :].astype(np.int64)
+        text = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
+        lengths = np.diff(ends)
+        if len(text) >> LENGTH_BITS and lengths.max() >> LENGTH_BITS:
+            raise DataError(f"holds a text of {lengths.max():,} bytes, which is too long")
+        tag, values = TEXT, ((ends[:-1] - ends[0]) << LENGTH_BITS) | lengths
+    tags = np.full(len(array), tag, np.uint8)
+    if array.null_count:
+        tags[array.is_null().to_numpy(zero_copy_only=False)] = MISSING
+    return Column(tags, values, text)
+
+
+def _words(array: Any) -> Integers:
+    """The bits of a 64-bit array, whatever lies under its nulls."""
+    return np.frombuffer(array.buffers()[1], np.int64, array.offset + len(array))[array.offset :]
+
+
+def table_batches(
+    table: Any, names: Sequence[str], accepted: Sequence[str], context: Mapping[str, Any] | None = None
+) -> Iterator[Batch]:
+    """A table as batches of `names`. Its columns follow the rules of a request's `columns`."""
+    rows, sources = _sources_of(table, names)
+    reader = RequestReader(names, accepted)
+    for name in sources:
+        if name not in names:
+            reader.check_unused(name, ("columns",))
+    given = zip(names, reader.context_of(context, set()) or (), strict=False)
+    shared = {
+        name: packing.shared_column(name, value) for name, value in given if value is not packing.ABSENT
+    }
+    for name in shared.keys() & sources.keys():
+        raise BadValue("is also in the context; give a feature in one place only", name, 0)
+    for first in range(0, rows, BATCH_ROWS):
+        size = min(BATCH_ROWS, rows - first)
+        columns: list[Column | None] = []
+        for name in names:
+            try:
+                columns.append(sources[name](first, size) if name in sources else shared.get(name))
+            except BadValue as error:
+                raise BadValue(error.reason, name, first + (error.row or 0)) from None
+            except (DataError, pa.ArrowException) as error:
+                raise BadValue(str(error), name, first) from None
+        yield replace(Batch.of(names, columns, size), first_row=first)
+
+
+Source = Callable[[int, int], Column]  # from a first row and a number of rows
+
+
+def _sources_of(table: Any, names: Sequence[str]) -> tuple[int, dict[str, Source]]:
+    if hasattr(table, "iloc") and hasattr(table, "columns"):  # pandas, without importing it
+        pairs = [(str(name), _pandas_source(series)) for name, series in table.items()]
+        levels = [name for name in table.index.names if name in names and name not in table.columns]
+        pairs += [(name, _pandas_source(table.index.get_level_values(name).to_series())) for name in levels]
+    else:
+        try:
+            table = table.to_arrow() if hasattr(table, "to_arrow") else table
+            table = table if isinstance(table, pa.Table) else pa.table(table)
+        except (TypeError, ValueError, pa.ArrowException):
+            raise DataError(
+                "give a list of dicts, a dict of columns, or a pandas, Polars or Arrow table, "
+                f"not {type(table).__name__}"
+            ) from None
+        pairs = [(name, _arrow_source(table.column(at))) for at, name in enumerate(table.column_names)]
+    given = [name for name, _ in pairs]
+    for name in names:
+        if given.count(name) > 1:
+            raise DataError(f"the table has two columns named {name!r}")
+    return len(table), dict(pairs)
+
+
+def _arrow_source(array: Any) -> Source:
+    return lambda first, size: column_of(array.slice(first, size))
+
+
+def _pandas_source(series: Any) -> Source:
+    def read(first: int, size: int) -> Column:
+        part = series.iloc[first : first + size]
+        if part.dtype.name != "category" and part.dtype != object and not hasattr(part, "sparse"):
+            return column_of(pa.array(part, from_pandas=True))
+        # Arrow would cast mixed values to one type, so these go the way of a request's.
+        values = part.astype(object).to_numpy(copy=True)
+        values[part.isna().to_numpy()] = None
+        batch = packing.from_columns([""], [values.tolist()], size)
+        offsets = batch.offsets[1 : size + 2]  # the first slot is the context's
+        return Column(batch.tags[: offsets[-1]], batch.values[: offsets[-1]], batch.text, offsets)
+
+    return read
