@@ -31,6 +31,5 @@ def predict(
         )
     for surprise in job.surprises():
         output.warn(surprise)
-    output.say(
-        f"Scored {job.rows:,} rows with {predictor.path} into {out}, in {time.perf_counter() - started:.1f} s."
-    )
+    seconds = time.perf_counter() - started
+    output.say(f"Scored {job.rows:,} rows with {predictor.path} into {out}, in {seconds:.1f} s.")

@@ -66,7 +66,7 @@ class Job:
                 yield oldest()
 
     def surprises(self) -> list[str]:
-        """Features that were missing or unknown far more often than usual, as when two columns are swapped."""
+        """Features that were missing or unknown unusually often, as when two columns are swapped."""
         found = []
         for feature, counts in zip(self.predictor.manifest.features, self._counts, strict=True):
             for state, at, usual in (
@@ -75,6 +75,6 @@ class Job:
             ):
                 if self.rows >= _FEWEST_ROWS and (share := counts[at] / self.rows) > usual + _SURPRISE:
                     found.append(
-                        f"{feature.name!r} is {state} in {share:.0%} of rows, against {usual:.0%} in validation."
+                        f"{feature.name!r} is {state} in {share:.0%} of rows; {usual:.0%} is usual."
                     )
         return found

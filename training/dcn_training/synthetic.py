@@ -152,11 +152,13 @@ def _long_tail(uniform: Doubles, count: int, head: int) -> Integers:
 def _live_ids(name: str, random: np.random.Generator, rows: int, count: int, day: int) -> Integers:
     """Each rank of popularity passes to a new id once in a lifetime."""
     ranks = _long_tail(random.random(rows), count, 20)
-    return ranks + count * (day / _LIFETIME + _trait(name + " life", ranks)).astype(np.int64)
+    ids: Integers = ranks + count * (day / _LIFETIME + _trait(name + " life", ranks)).astype(np.int64)
+    return ids
 
 
 def _sigmoid(logits: Doubles) -> Doubles:
-    return 1 / (1 + np.exp(-logits))
+    shares: Doubles = 1 / (1 + np.exp(-logits))
+    return shares
 
 
 @cache
