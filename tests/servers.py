@@ -18,12 +18,14 @@ from prometheus_client.parser import text_string_to_metric_families
 DCN = Path(sys.executable).with_name("dcn")
 
 
-def eventually(condition: Callable[[], object], seconds: float = 30, what: str = "the condition") -> object:
+def eventually(
+    condition: Callable[[], object], seconds: float = 30, what: str = "the condition", pause: float = 0.01
+) -> object:
     """The first true result. The limit only keeps a failing test from hanging."""
     give_up = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < give_up, f"gave up waiting for {what}"
-        time.sleep(0.01)
+        time.sleep(pause)
     return result
 
 
@@ -49,14 +51,17 @@ class Server:
         """On a new connection."""
         return httpx.get(self.url + path, verify=False, trust_env=False, timeout=30)
 
-    def metric(self, name: str, **labels: str) -> float:
-        """The sum of the samples that have that name and those labels."""
-        return sum(
+    def samples(self, name: str, **labels: str) -> list[float]:
+        """The values of the metrics that have that name and those labels."""
+        return [
             sample.value
             for family in text_string_to_metric_families(self.get("/metrics").text)
             for sample in family.samples
             if sample.name == name and labels.items() <= sample.labels.items()
-        )
+        ]
+
+    def metric(self, name: str, **labels: str) -> float:
+        return sum(self.samples(name, **labels))
 
 
 @contextmanager
