@@ -59,7 +59,7 @@ class ModelSet:
 
     async def start(self) -> None:
         """Returns once the versions that take traffic are loaded, or known to be bad."""
-        self._switch(await asyncio.to_thread(self._follower.look, spares=False))
+        self._switch(await asyncio.to_thread(self._follower.look))
         self._task = asyncio.create_task(self._follow())
 
     async def stop(self) -> None:
@@ -83,7 +83,9 @@ class ModelSet:
         while True:
             self._wake.clear()
             try:
-                self._switch(await asyncio.to_thread(self._follower.look, spares=True))
+                self._switch(await asyncio.to_thread(self._follower.look))
+                if not self._follower.settled:
+                    continue
             except Exception:  # whatever the folder holds, reloading must outlive it
                 logger.exception("The model's folder could not be followed")
             with suppress(TimeoutError):
@@ -128,6 +130,7 @@ class Follower:
     """Works out the lineup from the folder, loading what it must. Only one thread uses it at a time."""
 
     def __init__(self, settings: ServiceSettings, prepare: Callable[[Loaded], None]) -> None:
+        self.settled = False  # whether the last look left nothing to do
         self._prepare = prepare
         self._folder, self._name = Path(os.path.abspath(settings.model)), settings.name  # noqa: PTH100
         self._alone: int | None = None  # the version's number, if the folder is one version's
@@ -141,7 +144,8 @@ class Follower:
         self._retired: list[Loaded] = []
         self._events: list[str] = []
 
-    def look(self, *, spares: bool) -> Lineup:
+    def look(self) -> Lineup:
+        """A look that changes the active version loads no spare ones, which would delay the switch."""
         self._retired.clear()  # freed here and not on the loop, since unmapping a large table takes a while
         self._events = []
         readable = self._survey()
@@ -167,15 +171,17 @@ class Follower:
         fill("active", preference)
         if "active" not in roles:
             self._without_successor(roles, explain=readable and not preference)
-        active = self._active = roles.get("active")
+        active = roles.get("active")
+        self.settled, self._active = active is self._active, active
         if active:
             self._complaints.pop("active", None)
             tried.add(active.version)
             fill("canary", [rollout.canary] if rollout.canary else [])
-            if spares:
-                fill("previous", preference)
-                newer = [number for number in self._present if number > active.version]
-                fill("staged", [number for number in newer if number in rollout.staged][-1:])
+            staged = [
+                number for number in self._present if number > active.version and number in rollout.staged
+            ]
+            for role, numbers in (("previous", preference), ("staged", staged[-1:])):
+                fill(role, (number for number in numbers if self.settled or number in self._held))
         for number in self._held.keys() - _numbers(roles).values():
             self._retired.append(self._held.pop(number)[1])
         self._refused = {number: refusal for number, refusal in self._refused.items() if number in tried}

@@ -102,13 +102,16 @@ class Supervisor:
         return [child for child in self._children if child.seat.status[PID]]
 
     def _wait(self) -> None:
-        dealing = self._announced and len(self._children) > 1 and not self._stops
+        stops = self._stops
+        dealing = self._announced and len(self._children) > 1 and not stops
         listening = dealing and not self._unplaced
         if listening:
             self._selector.register(self._listener, selectors.EVENT_READ)
         events = self._selector.select(0.002 if self._unplaced else RESTART_SECONDS / 4)
         if listening:
             self._selector.unregister(self._listener)
+        if self._stops != stops:
+            return  # if the whole group was signalled, its workers must first take the backlog
         for key, _ in events:
             if key.fileobj is self._bell:
                 self._bell.recv(4096)
