@@ -29,6 +29,9 @@ REQUEST = {
     ],
 }
 
+# Small enough to commit, and so small that a second thread would only wait for the first.
+_SMALL = {"model": {"embedding_dim": 8, "deep": [64, 32]}, "training": {"epochs": 5, "threads": 1}}
+
 
 def demo(
     out: Annotated[Path | None, typer.Option(help="Keep the model in this folder.")] = None,
@@ -37,7 +40,7 @@ def demo(
     ] = None,
     serve: Annotated[bool, typer.Option(help="Serve the model once it is trained.")] = True,
     port: Annotated[int | None, typer.Option(min=1, show_default="8000")] = None,
-    rows: Annotated[int, typer.Option(min=1000, help="Of the synthetic log.")] = 150_000,
+    rows: Annotated[int, typer.Option(min=1000, help="Of the synthetic log.")] = 100_000,
 ) -> None:
     """Generate a synthetic click log, train on it, serve the model and print a request to try."""
     if not serve and out is None:
@@ -55,7 +58,7 @@ def _train_and_serve(model: Path, log: Path, rows: int, port: int | None) -> Non
 
     settings = ServiceSettings.from_env(model=model, port=port)
     # The service forks its workers, which must not inherit PyTorch's threads and memory.
-    command = [sys.executable, "-P", "-c", "from dcn_cli.main import run; run()", "demo", "--no-serve"]
+    command = [sys.executable, "-P", "-m", "dcn_cli", "demo", "--no-serve"]
     if status := subprocess.call([*command, f"--out={model}", f"--log={log}", f"--rows={rows}"]):
         raise typer.Exit(status)
     url = f"http://127.0.0.1:{settings.port}"
@@ -79,10 +82,7 @@ def _train(model: Path, log: Path, rows: int) -> None:
     except OSError as error:
         raise SettingsError(f"--log: {log} cannot be written: {error}") from None
     output.say(f"Wrote {rows:,} synthetic impressions to {log}", "bold")
-    small = {"embedding_dim": 8, "deep": [64, 32]}
-    settings = Settings.parse(
-        {"data": {"context": synthetic.CONTEXT}, "model": small, "training": {"epochs": 6}}
-    )
+    settings = Settings.parse({"data": {"context": synthetic.CONTEXT}, **_SMALL})
     result = train(
         [log], out=model, label=synthetic.LABEL, settings=settings, reinfer=True, console=output.messages
     )

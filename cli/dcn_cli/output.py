@@ -37,12 +37,12 @@ def print_json(result: Any) -> None:
 
 
 def figure(value: object) -> str:
-    """Counts in full, and other numbers to four significant digits or more."""
+    """Counts in full, and other numbers to four places, or three digits if they are small."""
     if isinstance(value, bool) or not isinstance(value, int | float):
         return "" if value is None else str(value)
     if isinstance(value, int) or (value.is_integer() and abs(value) > 1):
         return f"{int(value):,}"
-    return f"{value:.4f}" if abs(value) >= 0.1 or not value else f"{value:#.4g}"
+    return f"{value:.4f}" if abs(value) >= 0.01 or not value else f"{value:#.3g}"
 
 
 def print_table(
