@@ -23,6 +23,7 @@ class ServiceSettings(Record):
     workers: int = Field(default_factory=available_cpus, ge=1, le=256)
     api_key: str | None = Field(default=None, repr=False, min_length=1)
     extra_features: Literal["error", "ignore"] = "error"
+    output_name: str = Field(default="predictions", min_length=1)  # of the tensor in Open Inference replies
 
     max_candidates: PositiveInt = 10_000
     max_body_bytes: PositiveInt = 16 * 2**20
