@@ -1,11 +1,15 @@
 """What training and serving must agree on. `Predictor` is the public way in."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from dcn.errors import BadValue, DataError, DcnError, ModelError, SettingsError
 
 if TYPE_CHECKING:
     from dcn.predictor import Predictor
+
+# onnxruntime reports to its makers unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["BadValue", "DataError", "DcnError", "ModelError", "Predictor", "SettingsError"]
 

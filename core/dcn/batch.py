@@ -101,12 +101,12 @@ class Batch:
         start, length = divmod(int(self.values[cell]), 1 << LENGTH_BITS)
         return self.text[start : start + length].tobytes()
 
-    def refusal(self, column: int, row: int, reason: str) -> BadValue:
+    def refusal(self, column: int, row: int, reason: str, error: type[BadValue] = BadValue) -> BadValue:
         """The error for one value, placed as the user knows it."""
         if self.layout[column, STRIDE] == 0:
-            return BadValue(reason, self.names[column], None)
+            return error(reason, self.names[column], None)
         row += self.first_row
-        return BadValue(reason, self.names[column], row, self.locate(row) if self.locate else None)
+        return error(reason, self.names[column], row, self.locate(row) if self.locate else None)
 
 
 def read_only(text: Bytes) -> Bytes:

@@ -26,3 +26,7 @@ class BadValue(DcnError):
         self.reason = reason
         self.feature = feature
         self.row = row
+
+
+class ListTooLong(BadValue):
+    """A list is past the size limit."""

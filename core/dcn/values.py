@@ -12,7 +12,7 @@ from dcn import canonical
 from dcn.batch import LENGTH_BITS, LENGTH_MASK, NORMAL, SINGLE, STRIDE, TEXT, Batch, read_only, slot_of
 from dcn.canonical import NEEDS_PYTHON, NOT_SINGLE, SCRATCH_BYTES, TOO_LONG, category, key_of, number
 from dcn.compiled import Bytes, Doubles, Integers, address_of, byte_at, compiled
-from dcn.errors import BadValue
+from dcn.errors import BadValue, ListTooLong
 from dcn.splitting import split_column
 from dcn.timestamps import moment
 
@@ -116,7 +116,7 @@ def _padded_cells(batch: Batch, column: int) -> Integers:
 
 def _refusal(batch: Batch, fault: int, column: int, row: int, cell: int) -> BadValue:
     if fault == TOO_LONG:
-        return batch.refusal(column, row, f"a list may hold at most {batch.list_limit:,} values")
+        return batch.refusal(column, row, f"a list may hold at most {batch.list_limit:,} values", ListTooLong)
     shown = repr(batch.raw(cell))
     return batch.refusal(column, row, _REASONS[fault].format(shown if len(shown) <= 60 else shown[:60] + "…"))
 

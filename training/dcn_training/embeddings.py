@@ -1,0 +1,96 @@
+"""Training the embedding tables. They stay in the host's memory, also when the network is on a GPU."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dcn.compiled import Bytes, Ids, Singles
+from dcn_training import sparse
+from dcn_training.blocks import Block
+from dcn_training.sparse import Clock
+from dcn_training.tables import NO_ROWS, Table, ids_by_field
+
+Gradients = tuple[Ids, Singles]  # of one table: rows, and a gradient for each
+
+
+class TableOptimiser:
+    """Learns a change to a table. After a warm start the prior thus pulls towards yesterday's vectors."""
+
+    def __init__(self, table: Table, first_column: int, warm: bool) -> None:
+        self.table, self._first_column = table, first_column
+        self._base = table.weights if warm or table.frozen else NO_ROWS
+        self.weights = np.zeros((len(table.weights), 2, table.width), np.float32)  # each beside its average
+        self.state = np.zeros((len(table.weights), sparse.STATE_COLUMNS), np.float32)
+        self._batch: tuple[Any, ...] = ()
+
+    def forward(
+        self,
+        entries: tuple[Ids, Ids, Singles],
+        targets: tuple[Singles, Singles, float],
+        embedded: Singles,
+        clock: Clock,
+    ) -> None:
+        (examples, rows, shares), tallies = entries, self.table.tallies
+        touched, places = sparse.distinct(rows, self.state, sparse.STATISTICS if len(tallies) else 0)
+        vectors = sparse.current(self.weights, self.state, self._base, touched, clock)
+        statistics = NO_ROWS
+        if len(tallies):
+            statistics = sparse.add_statistics(vectors, touched, places, examples, tallies, *targets)
+        sparse.spread(vectors, places, examples, shares, embedded, self._first_column)
+        self._batch = touched, places, examples, shares, statistics
+
+    def backward(self, gradients: Singles) -> Gradients:
+        touched, places, examples, shares, statistics = self._batch
+        sums = np.zeros((len(touched), self.table.width), np.float32)
+        sparse.collect(sums, places, examples, shares, gradients, self._first_column, statistics)
+        return touched, sums
+
+    def merge(self, parts: Sequence[Gradients]) -> Gradients:
+        """Add up several ranks' gradients."""
+        rows, gradients = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        touched, places = sparse.distinct(rows, self.state, 0)
+        sums = np.zeros((len(touched), self.table.width), np.float32)
+        each, whole = np.arange(len(rows), dtype=np.int32), np.ones(len(rows), np.float32)
+        sparse.collect(sums, places, each, whole, gradients, 0, NO_ROWS)
+        return touched, sums
+
+    def averaged(self, clock: Clock, mass: float) -> Table:
+        """The table at its running average, whose weights so far add up to `mass`."""
+        sparse.catch_up_all(self.weights, self.state, clock.step, clock.forgetting)
+        weights = self.weights[:, 1] / np.float32(mass)
+        if len(self._base):
+            weights += self._base
+        return replace(self.table, weights=weights)
+
+
+class Embeddings:
+    def __init__(self, tables: Sequence[Table], click_rate: float, warm: bool) -> None:
+        firsts = np.cumsum([0, *(table.width for table in tables)]).tolist()
+        self.optimisers = [
+            TableOptimiser(table, first, warm) for table, first in zip(tables, firsts, strict=False)
+        ]
+        self.learning = [optimiser for optimiser in self.optimisers if not optimiser.table.frozen]
+        self._fields = [table.field for table in tables]
+        self._width, self._click_rate = firsts[-1], click_rate
+
+    def forward(self, block: Block, clicks: Singles, swaps: Bytes, clock: Clock) -> Singles:
+        """The fields' vectors side by side. `swaps` has a line for each feature and a column for each row."""
+        embedded = np.zeros((len(block), self._width), np.float32)
+        targets = clicks, block.weights, self._click_rate
+        for optimiser, found in zip(self.optimisers, ids_by_field(self._fields, block.encoded), strict=True):
+            table = optimiser.table
+            entries = sparse.entries_of(
+                *found, table.field.first_row, table.stepped, swaps[table.field.feature]
+            )
+            optimiser.forward(entries, targets, embedded, clock)
+        return embedded
+
+    def backward(self, gradients: Singles) -> list[Gradients]:
+        return [optimiser.backward(gradients) for optimiser in self.learning]
+
+    def update(self, by_rank: Sequence[Sequence[Gradients]], clock: Clock) -> None:
+        for optimiser, *parts in zip(self.learning, *by_rank, strict=True):
+            touched, sums = parts[0] if len(parts) == 1 else optimiser.merge(parts)
+            sparse.update(optimiser.weights, optimiser.state, touched, sums, clock)

@@ -1,0 +1,164 @@
+"""One training step, for the network and the tables together, and the running average of both."""
+
+import copy
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+from torch.optim.adam import adam
+
+from dcn.compiled import Bytes, Singles
+from dcn_training import sparse
+from dcn_training.blocks import Block
+from dcn_training.embeddings import Embeddings
+from dcn_training.ranks import Ranks
+from dcn_training.recipe import Recipe
+from dcn_training.weights import Model
+
+LARGEST_GRADIENT_NORM = 100.0
+
+
+def row_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    if logits.shape[1] == 1:
+        return functional.binary_cross_entropy_with_logits(
+            logits[:, 0], labels.to(logits.dtype), reduction="none"
+        )
+    return functional.cross_entropy(logits, labels.long(), reduction="none")
+
+
+def clicks_of(block: Block, model: Model) -> Singles:
+    """What the tables' statistics count. With several classes, they only say how common a value is."""
+    if model.schema.label.task == "binary":
+        return block.labels.astype(np.float32)
+    return np.full(len(block), model.click_rate, np.float32)
+
+
+class Optimiser:
+    def __init__(self, model: Model, recipe: Recipe, ranks: Ranks) -> None:
+        self._model, self._recipe, self._ranks = model, recipe, ranks
+        self._network = copy.deepcopy(model.network).to(recipe.device).train()
+        self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm)
+        self._weights, self._gradients = self._flatten()
+        self._moments = torch.zeros(2, len(self._gradients), device=recipe.device)
+        self._average = torch.zeros_like(self._weights)
+        self._adam_step = torch.zeros((), device=recipe.device)
+        self._step, self._mass = 0, 0.0  # the average's weights add up to `_mass`
+        self._rate, self._forgetting = recipe.learning_rate, 1.0
+
+        features = model.schema.features
+        self._numeric = [at for at, feature in enumerate(features) if feature.kind == "numeric"]
+        # Every feature needs a fitted meaning for missing and for unknown, even if the log has neither.
+        self._missing_shares = np.array([[recipe.missing_share(feature)] for feature in features], np.float32)
+        self._swap_shares = self._missing_shares + np.array(
+            [[recipe.unknown_share * feature.has_vocabulary] for feature in features], np.float32
+        )
+
+    def _flatten(self) -> tuple[Tensor, Tensor]:
+        """Move the parameters, then batch norm's statistics, into one tensor, so each update is one call."""
+        parameters = list(self._network.parameters())
+        tensors = [*parameters, *(buffer for buffer in self._network.buffers() if buffer.is_floating_point())]
+        weights = torch.cat([tensor.detach().ravel() for tensor in tensors])
+        for tensor, part in zip(tensors, weights.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.data = part.view_as(tensor)
+        sizes = [parameter.numel() for parameter in parameters]
+        gradients = torch.zeros(sum(sizes), device=weights.device)
+        for parameter, part in zip(parameters, gradients.split(sizes), strict=True):
+            parameter.grad = part.view_as(parameter)
+        return weights, gradients
+
+    def begin_epoch(self, learning_rate: float, averaged_steps: float) -> None:
+        self._rate, self._forgetting = learning_rate, 1 / averaged_steps
+
+    def _clock(self) -> sparse.Clock:
+        recipe = self._recipe
+        rate = self._rate * recipe.embedding_speed
+        return sparse.Clock(self._step, rate, recipe.prior, recipe.memory_steps, self._forgetting)
+
+    def _swaps(self, rows: int, random: np.random.Generator) -> Bytes:
+        draws = random.random((len(self._swap_shares), rows), np.float32)
+        swapped, missing = (
+            (draws < self._swap_shares).view(np.uint8),
+            (draws < self._missing_shares).view(np.uint8),
+        )
+        swaps: Bytes = swapped * np.uint8(sparse.AS_UNKNOWN) - missing  # AS_MISSING is one less
+        return swaps
+
+    def step(self, block: Block, random: np.random.Generator) -> float:
+        """Learn from one batch, and return its loss."""
+        self._step += 1
+        recipe, clock, swaps = self._recipe, self._clock(), self._swaps(len(block), random)
+        looked_up = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock)
+        embedded = torch.from_numpy(looked_up).to(recipe.device, recipe.dtype).requires_grad_()
+        numbers = np.where(
+            swaps[self._numeric].T == sparse.AS_MISSING, np.float32("nan"), block.encoded.numbers
+        )
+        numbers_in, labels, weights = (
+            torch.from_numpy(array).to(recipe.device) for array in (numbers, block.labels, block.weights)
+        )
+        with recipe.autocast():
+            logits = self._network(embedded, numbers_in)
+        loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
+        self._gradients.zero_()
+        (loss / self._ranks.size).backward()
+
+        assert embedded.grad is not None
+        sparse_gradients = self._embeddings.backward(embedded.grad.float().cpu().numpy())
+        self._embeddings.update(self._ranks.exchange(sparse_gradients), clock)
+        self._ranks.sum(self._gradients)
+        self._update_network()
+        return loss.item()
+
+    def _update_network(self) -> None:
+        norm = float(self._gradients.norm())
+        if norm > LARGEST_GRADIENT_NORM:
+            self._gradients.mul_(LARGEST_GRADIENT_NORM / norm)
+        adam(
+            [self._weights[: len(self._gradients)]],
+            [self._gradients],
+            [self._moments[0]],
+            [self._moments[1]],
+            [],
+            [self._adam_step],
+            fused=True,
+            amsgrad=False,
+            beta1=0.9,
+            beta2=0.999,
+            lr=self._rate,
+            weight_decay=self._recipe.weight_decay,
+            decoupled_weight_decay=True,
+            eps=1e-8,
+            maximize=False,
+        )
+        gained = -math.expm1(-self._forgetting)
+        self._average.lerp_(self._weights, gained)
+        self._mass += gained * (1 - self._mass)
+
+    def averaged(self) -> Model:
+        """The model at the running average of its weights. Call it at the end of every epoch."""
+        tables = [optimiser.averaged(self._clock(), self._mass) for optimiser in self._embeddings.optimisers]
+        network, current = copy.deepcopy(self._model.network).to(self._recipe.device), self._weights.clone()
+        self._weights.copy_(self._average / self._mass)
+        network.load_state_dict(self._network.state_dict())
+        self._weights.copy_(current)
+        return Model(self._model.schema, tables, network.eval(), self._model.click_rate)
+
+    def _state(self) -> dict[str, Tensor]:
+        state = {"weights": self._weights, "moments": self._moments, "average": self._average}
+        for at, optimiser in enumerate(self._embeddings.optimisers):
+            state[f"{at}.weights"] = torch.from_numpy(optimiser.weights)
+            state[f"{at}.state"] = torch.from_numpy(optimiser.state)
+        return state
+
+    def arrays(self) -> dict[str, NDArray[Any]]:
+        arrays = {f"optimiser.{name}": tensor.cpu().numpy() for name, tensor in self._state().items()}
+        return arrays | {"optimiser.clock": np.array([self._step, self._mass])}
+
+    def restore(self, arrays: dict[str, NDArray[Any]]) -> None:
+        for name, tensor in self._state().items():
+            tensor.copy_(torch.from_numpy(arrays[f"optimiser.{name}"]))
+        self._step, self._mass = int(arrays["optimiser.clock"][0]), float(arrays["optimiser.clock"][1])
+        self._adam_step.fill_(self._step)

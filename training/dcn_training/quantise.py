@@ -1,0 +1,81 @@
+"""The deep network in int8. Every scale is fixed at export, so a row's score never depends on its neighbours."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dcn_training.nodes import Node, Stacked
+
+LARGEST_WEIGHT = 63  # two products then fit the 16 bits that CPUs without VNNI add them in
+HEADROOM = 1.1  # above the largest activation seen
+
+
+@dataclass(frozen=True)
+class IntegerLayer:
+    weights: Tensor  # int8 [inputs, outputs]
+    bias: Tensor  # int32
+    scales: Tensor  # from the integer sums to the layer's output
+
+
+def steps_for(largest: Tensor, levels: int) -> Tensor:
+    """Each column's own step. A column that was never active still gets room to be."""
+    return largest.clamp(min=max(0.01 * float(largest.median()), 1e-6)) / levels
+
+
+def quantise(layers: Sequence[tuple[Tensor, Tensor]], inputs: Tensor, steps: Tensor) -> list[IntegerLayer]:
+    """Round folded layers, on a sample of their `inputs`. The last one gives floats."""
+    exact, rounded, result = inputs, (inputs / steps).round().clamp(-128, 127), []
+    for at, (matrix, bias) in enumerate(layers):
+        target = torch.addmm(bias, exact, matrix)
+        scaled = matrix * steps[:, None]  # each input's range moves into the weights
+        scales = torch.maximum(scaled.abs().amax(0) / LARGEST_WEIGHT, (bias.abs() + 1e-3) / 2**28)
+        weights = _round_with_feedback(scaled / scales, rounded)
+        sums = rounded @ weights
+        offsets = (target / scales - sums).mean(0).round()  # so that rounding leaves no bias
+        exact = target.relu()
+        steps = steps_for(exact.amax(0) * HEADROOM, 255) if at + 1 < len(layers) else torch.ones_like(scales)
+        rounded = ((sums + offsets) * scales / steps).round().clamp(0, 255)
+        result.append(IntegerLayer(weights.to(torch.int8), offsets.to(torch.int32), scales / steps))
+    return result
+
+
+def _round_with_feedback(matrix: Tensor, inputs: Tensor) -> Tensor:
+    """Round one input's weights at a time, and let the correlated inputs still to come make up the error.
+
+    This is the method of GPTQ (Frantar and others, 2022).
+    """
+    centred = inputs - inputs.mean(0)
+    covariance = (centred.T @ centred).double() / len(inputs)
+    covariance += torch.eye(len(matrix)) * (0.01 * covariance.diagonal().mean() + 1e-6)
+    feedback = torch.linalg.cholesky(torch.linalg.inv(covariance), upper=True)
+    feedback, left = (
+        (feedback / feedback.diagonal()[:, None]).float().numpy(),
+        matrix.contiguous().numpy().copy(),
+    )
+    errors = np.empty_like(left)
+    for row in range(len(left)):
+        wanted = left[row] - feedback[:row, row] @ errors[:row]
+        left[row] = np.rint(wanted).clip(-LARGEST_WEIGHT, LARGEST_WEIGHT)
+        errors[row] = wanted - left[row]
+    return torch.from_numpy(left)
+
+
+def integer_network(stacked: Stacked, layers: Sequence[IntegerLayer]) -> Node:
+    """The last hidden layer's output, from an input that is already in units of its steps."""
+    builder, one, middle, zero = stacked.builder, np.float32(1), np.uint8(128), np.uint8(0)
+    hidden, *shared = (builder.op("QuantizeLinear", part, one, middle) for part in stacked.parts)
+    for at, layer in enumerate(layers):
+        weights, *others = layer.weights.split(stacked.widths) if at == 0 else [layer.weights]
+        bias: Node | Tensor = layer.bias
+        for part, share in zip(shared, others, strict=False):
+            # Added as integers, so the context gives the same bits with one row as with many.
+            bias = builder.op("MatMulInteger", part, share, middle) + bias
+        # Saturating at a zero point of 0 is the ReLU.
+        requantise = (one, zero) if at + 1 < len(layers) else ()
+        zeros = np.zeros(len(layer.scales), np.int8)
+        arguments = hidden, one, zero if at else middle, weights, layer.scales, zeros, bias, *requantise
+        hidden = builder.op("QGemm", *arguments, domain="com.microsoft")
+    return builder.op("Relu", hidden)
