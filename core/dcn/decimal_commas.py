@@ -28,20 +28,22 @@ class DecimalCommas:
             return None if row < 0 else BadValue(f"{texts[row].as_py()!r} {reason}", name, row, locate(row))
 
         converted, advice = texts, "save the file without thousands separators"
-        if _count(texts, r"\."):
-            if _count(texts, r"\.") > _count(texts, _THOUSANDS):
+        content = b"".join(chunk.buffers()[2] or b"" for chunk in texts.chunks)
+        if b"." in content:
+            if name not in self._with_points and _count(texts, r"\.") > _count(texts, _THOUSANDS):
                 self._with_points.add(name)
             reason = f"may have a thousands separator, since the file has decimal commas; {advice}"
             if name not in self._doubtful and (doubt := refusal(_THOUSANDS, reason)):
                 self._doubtful[name] = doubt
-        if _count(texts, ","):
-            if error := refusal(_GROUPED, f"is ambiguous; {advice}"):
-                raise error
-            if error := refusal(_LIST, "is a list, but rows above read as decimals; name it in --multi"):
-                if name in self._with_commas:
-                    raise error
-                self._with_lists.add(name)
+        if b"," in content and name not in self._with_lists:
             decimals = compute.match_substring_regex(texts, _DECIMAL)
+            if compute.sum(decimals).as_py() < content.count(b","):  # some comma is not a decimal's
+                if error := refusal(_GROUPED, f"is ambiguous; {advice}"):
+                    raise error
+                if error := refusal(_LIST, "is a list, but rows above read as decimals; name it in --multi"):
+                    if name in self._with_commas:
+                        raise error
+                    self._with_lists.add(name)
             if name not in self._with_lists and compute.any(decimals).as_py():
                 self._with_commas.add(name)
                 converted = compute.if_else(decimals, compute.replace_substring(texts, ",", "."), texts)

@@ -5,7 +5,7 @@ Arrow forgives broken quotes, which can turn many lines into one row, so quotes 
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,17 @@ from numpy.typing import NDArray
 from pyarrow import compute, csv
 
 from dcn.batch import Batch
+from dcn.cpus import available_cpus
 from dcn.decimal_commas import DecimalCommas
 from dcn.errors import DataError
 from dcn.headers import find_header
-from dcn.parts import ROW_BYTES, Choices, File, Part, batch_of, find_name, folded, line_count
+from dcn.parts import Choices, File, Part, batch_of, find_name, folded, line_count
+from dcn.threads import map_in_order
 
 Rows = NDArray[np.int64]
 
+_MOST_THREADS = 4
+_QUOTED_BYTES = 1 << 22  # of a row that runs over several lines
 _PADDING = ' \t\ufeff"'  # a byte-order mark keeps a quote after it from being one
 _QUOTE_ADVICE = 'put a value that holds a quote inside quotes, and write the quote twice ("")'
 
@@ -38,36 +42,42 @@ class DelimitedPart(Part):
         self._row = re.compile(rb"(%b(?:%b%b)*+)(?:\r\n|\r|\n)" % (field, cut, field))
         self._whole_rows = re.compile(rb"(?:%b(?:%b%b)*+[\r\n])*+" % (field, cut, field))
         self._open_row = re.compile(rb'(?:%b%b)*+"(?:[^"]++|"")*+' % (field, cut))
-        self._padded_quote = re.compile(rb'(?<![^%b\r\n]) *+("(?:[^"]++|"")*+")' % cut)
+        self._padded_quote = re.compile(rb'(?<![^%b\r\n]) *+("(?:[^"]++|"")*+"?)' % cut)
 
     def batches(self, names: Sequence[str], choices: Choices) -> Iterator[Batch]:
         found = [find_name(name, self.own) for name in names]
         places = [None if name is None else self.own.index(name) for name in found]
-        decimals = DecimalCommas()
-        for line, block in self._blocks():
-            try:
-                table = self._read(block)
-            except pa.ArrowInvalid:
-                block = self._without_blanks(line, block)
-                with self.file.reporting():
-                    table = self._read(block)
-            locate = self._locator(line, block, table.num_rows)
-            if b'"' in block and table.num_rows != line_count(block):
-                self._check_swallowed(table, locate)
-            skipped = self._repeated_headers(table, locate)
-            if not choices.keep_empty:
-                skipped = np.union1d(skipped, self._empty_rows(table))
-            if len(skipped):
-                kept = np.delete(np.arange(table.num_rows), skipped)
-                table, locate = table.take(kept), partial(_locate_kept, locate, kept)
+        decimals = DecimalCommas() if self._separator == b";" else None
+
+        def batch_from(numbered: tuple[int, bytes]) -> Batch:
+            table, locate = self._rows(*numbered, choices.keep_empty)
             arrays = [None if at is None else table.column(at) for at in places]
-            if self._separator == b";":
-                for at, name in enumerate(names):
-                    if arrays[at] is not None and name not in choices.lists:
-                        arrays[at] = decimals.convert(name, arrays[at], locate)
-            batch = batch_of(self, names, arrays, table.num_rows)
-            batch.locate = locate
-            yield batch
+            for at, name in enumerate(names):
+                if decimals and arrays[at] is not None and name not in choices.lists:
+                    arrays[at] = decimals.convert(name, arrays[at], locate)
+            return replace(batch_of(self, names, arrays, table.num_rows), locate=locate)
+
+        threads = 1 if decimals else min(available_cpus(), _MOST_THREADS)  # decimals depend on earlier rows
+        return map_in_order(batch_from, self._blocks(), threads)
+
+    def _rows(self, line: int, block: bytes, keep_empty: bool) -> tuple[Any, Callable[[int], str]]:
+        """A block's rows as an Arrow table of texts, and what places them."""
+        try:
+            table = self._read(block)
+        except pa.ArrowInvalid:
+            block = self._without_blanks(line, block)
+            with self.file.reporting():
+                table = self._read(block)
+        locate = self._locator(line, block, table.num_rows)
+        if b'"' in block and table.num_rows != line_count(block):
+            self._check_swallowed(table, locate)
+        skipped = self._repeated_headers(table, locate)
+        if not keep_empty:
+            skipped = np.union1d(skipped, self._empty_rows(table))
+        if not len(skipped):
+            return table, locate
+        kept = np.delete(np.arange(table.num_rows), skipped)
+        return table.take(kept), lambda row: locate(int(kept[row]))
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         """Blocks below the header that end where a row ends, which is not at every line break."""
@@ -87,7 +97,7 @@ class DelimitedPart(Part):
                     whole = self._whole_rows.match(block)
                     end = whole.end() if whole else 0
                     block, rest, first = block[:end], block[end:], line + line_count(block[:end])
-                    if not self._open_row.fullmatch(rest) or len(rest) > ROW_BYTES:
+                    if not self._open_row.fullmatch(rest) or len(rest) > _QUOTED_BYTES:
                         raise self.file.error(
                             first, f"a quote is not closed where its field ends; {_QUOTE_ADVICE}"
                         )
@@ -135,7 +145,7 @@ class DelimitedPart(Part):
         for column in table.columns:
             breaks = compute.count_substring_regex(column, r"[\r\n]+").to_numpy()
             cuts = compute.count_substring(column, self._header.separator).to_numpy()
-            for row in np.flatnonzero((cuts > 0) & (cuts == breaks * (len(self.own) - 1))):
+            for row in np.flatnonzero((cuts > 0) & (cuts == breaks * (len(self.own) - 1))).tolist():
                 raise DataError(f"{locate(row)}: a quote here takes in the rows below it; {_QUOTE_ADVICE}")
 
     def _empty_rows(self, table: Any) -> Rows:
@@ -151,6 +161,8 @@ class DelimitedPart(Part):
         """The headers of files that were joined. In another order, they would mix the columns up."""
         written = [folded(field) for field in self._header.written or self.own]
         spellings = pa.array(written, pa.string())
+        if len(written) == 1 or all(map(str.isdigit, written)):  # a row could well be the same
+            return np.empty(0, np.int64)
         rows = np.arange(table.num_rows)
         for column in table.columns[: len(written)]:
             if len(rows):
@@ -167,7 +179,3 @@ class DelimitedPart(Part):
                     f"{locate(row)}: a second header, in another order; give it as a file of its own"
                 )
         return np.array(repeats, np.int64)
-
-
-def _locate_kept(locate: Callable[[int], str], kept: Rows, row: int) -> str:
-    return locate(int(kept[row]))

@@ -3,7 +3,6 @@
 import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from dcn.json_lines import JsonLinesPart
 from dcn.manifest import Manifest
 from dcn.parquet import ParquetPart
 from dcn.parts import Choices, File, Part, find_name, folded
+from dcn.threads import read_ahead
 
 _NOT_LOGS = {
     rb"PK\x03\x04": "a zip archive or a workbook",
@@ -61,7 +61,7 @@ class Log:
                 sparse = isinstance(part, JsonLinesPart) and self.find(name) is not None
                 if name not in optional and not sparse and not part.has(name):
                     raise _lacks(part, name)
-        return self._read_ahead(self._batches(list(names), Choices(optional, self.split, keep_empty)))
+        return self._with_progress(self._batches(list(names), Choices(optional, self.split, keep_empty)))
 
     def _batches(self, names: list[str], choices: Choices) -> Iterator[tuple[Batch, float]]:
         rows, done, total = 0, 0, sum(part.file.size for part in self._parts)
@@ -73,15 +73,11 @@ class Log:
                     yield batch, (done + part.file.position) / total
             done += part.file.size
 
-    def _read_ahead(self, batches: Iterator[tuple[Batch, float]]) -> Iterator[Batch]:
-        """Read one batch, and never more, while the caller works on the one before."""
+    def _with_progress(self, batches: Iterator[tuple[Batch, float]]) -> Iterator[Batch]:
         self.progress = 0.0
-        with ThreadPoolExecutor(1, "dcn-read") as reader:
-            coming = reader.submit(next, batches, None)
-            while found := coming.result():
-                coming = reader.submit(next, batches, None)
-                batch, self.progress = found
-                yield batch
+        for batch, progress in read_ahead(batches):
+            self.progress = progress
+            yield batch
         self.progress = 1.0
 
     def features_left_out(self, names: Sequence[str]) -> list[str]:
@@ -107,9 +103,10 @@ def scoring_batches(log: Log, manifest: Manifest, extra: Sequence[str] = ()) -> 
 
 def nearest_column(name: str, names: Sequence[str]) -> str:
     """The end of a message about a column that is not among `names`."""
-    close = difflib.get_close_matches(name, names, 1)
+    spellings = {folded(other): other for other in names}
+    close = difflib.get_close_matches(folded(name), spellings, 1)
     shown = ", ".join(repr(other[:40]) for other in names[:12]) + (", …" if len(names) > 12 else "")
-    return f"did you mean {close[0]!r}?" if close else f"the columns are {shown}"
+    return f"did you mean {spellings[close[0]]!r}?" if close else f"the columns are {shown}"
 
 
 def _lacks(part: Part, name: str) -> DataError:
@@ -125,7 +122,7 @@ def _open(file: File, columns: Sequence[str] | None, anchors: Sequence[str]) -> 
     head = file.head()
     if head.startswith(b"PAR1\x15"):
         return ParquetPart(file)
-    if re.match(rb'\s*\{\s*["}]', head):
+    if re.match(rb'\s*((//|#|```).*\n\s*)*\{\s*["}]', head):  # a comment above is then named as the fault
         return JsonLinesPart(file)
     for pattern, what in _NOT_LOGS.items():
         if re.match(pattern, head):

@@ -34,11 +34,11 @@ def find_header(file: File, columns: Sequence[str] | None, anchors: Sequence[str
     if not texts:
         return Header(",", [], [], len(lines))
     texts = dict(list(texts.items())[:_TITLE_LINES])
-    separator = max(SEPARATORS, key=lambda separator: _regularity(list(texts.values()), separator))
+    wanted = {folded(name) for name in (*anchors, *(columns or ()))}
+    separator = max(SEPARATORS, key=lambda separator: _fit(list(texts.values()), separator, wanted))
     rows = {at: _fields(text, separator) for at, text in texts.items()}
     width = _usual_width(list(rows.values()))
-    wanted = {folded(name) for name in (*anchors, *(columns or ()))}
-    named = {at: len(wanted & {folded(name) for name in _names(row)}) for at, row in rows.items()}
+    named = {at: _named(row, wanted) for at, row in rows.items()}
     at = max(rows, key=lambda at: (named[at] > 0 and len(rows[at]) >= width, named[at]))
     if not named[at]:
         at = next(iter(rows))
@@ -53,7 +53,7 @@ def find_header(file: File, columns: Sequence[str] | None, anchors: Sequence[str
                 "add one, or give --preset criteo for Criteo's raw files",
             )
     for above, row in rows.items():
-        if above < at and _is_full(row, len(rows[at])) and len(row) > 2 and not row[0].startswith("#"):
+        if above < at and _is_full(row, len(rows[at])) and len(row) > 1 and not row[0].startswith("#"):
             raise file.error(
                 above + 1, f"this looks like a row, but the header is below it, on line {at + 1}"
             )
@@ -94,10 +94,15 @@ def _usual_width(rows: list[list[str]]) -> int:
     return max(counts, key=lambda width: (counts[width], width))
 
 
-def _regularity(texts: list[str], separator: str) -> tuple[int, int]:
-    """How many lines a separator cuts into one same number of fields, and that number."""
-    widths = Counter(len(_fields(text, separator)) for text in texts if separator in text)
-    return max(((count, width) for width, count in widths.items() if width > 1), default=(0, 0))
+def _named(row: list[str], wanted: set[str]) -> int:
+    return len(wanted & {folded(name) for name in _names(row)})
+
+
+def _fit(texts: list[str], separator: str, wanted: set[str]) -> tuple[bool, int, int]:
+    """Whether a separator lays a wanted name bare, how many lines it cuts alike, and into how many fields."""
+    rows = [row for text in texts if separator in text and len(row := _fields(text, separator)) > 1]
+    width = _usual_width(rows) if rows else 0
+    return any(_named(row, wanted) for row in rows), sum(len(row) == width for row in rows), width
 
 
 def _is_full(row: list[str], width: int) -> bool:

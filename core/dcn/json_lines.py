@@ -2,8 +2,9 @@
 
 import codecs
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from dcn.batch import Batch
 from dcn.errors import BadValue
 from dcn.parts import Choices, File, Part, clean_name, find_name
 
+_BLOCK_BYTES = 1 << 21  # as Python objects, it grows about tenfold
 _REFUSED = (ValueError, RecursionError, msgspec.DecodeError)
 
 
@@ -20,12 +22,12 @@ class JsonLinesPart(Part):
     def __init__(self, file: File) -> None:
         # Any line may bring a new name. While none does, values are skipped and not built.
         keys: dict[str, None] = {}
-        check = _decoder([], known_only=True)
-        for line, block in file.blocks():
+        check = _decoder(keys, known_only=True)
+        for line, block in file.blocks(_BLOCK_BYTES):
             lines, lines_down = _lines_of(block)
             if _fast(check, lines) is None:
                 keys.update(dict.fromkeys(chain.from_iterable(_objects(file, line, lines, lines_down))))
-                check = _decoder(list(keys), known_only=True)
+                check = _decoder(keys, known_only=True)
         self._keys = {clean_name(key): key for key in keys}
         if len(self._keys) < len(keys):
             twice = next(key for key in keys if self._keys[clean_name(key)] != key)
@@ -34,22 +36,25 @@ class JsonLinesPart(Part):
 
     def batches(self, names: Sequence[str], choices: Choices) -> Iterator[Batch]:
         keys = [self._keys.get(find_name(name, self.own) or "", name) for name in names]
-        defaults = [
-            packing.ABSENT if name in choices.optional and not self.has(name) else self.constant(name)
-            for name in names
-        ]
-        decode = _decoder(keys, defaults)
-        for line, block in self.file.blocks():
+        absent = [name in choices.optional and not self.has(name) for name in names]
+        defaults = {key: self.constant(key) for key in keys}
+        decode, places = _decoder(defaults), [list(defaults).index(key) for key in keys]
+        for line, block in self.file.blocks(_BLOCK_BYTES):
             lines, lines_down = _lines_of(block)
+            if not lines:
+                continue
             structs, locate = _fast(decode, lines), self.file.locator(line, lines_down)
-            rows: Sequence[Sequence[Any]]
+            columns: list[Sequence[Any]]
             if structs is None:
                 objects = _objects(self.file, line, lines, lines_down)
-                rows = [list(map(found.get, keys, defaults)) for found in objects]
+                columns = [list(map(methodcaller("get", *pair), objects)) for pair in defaults.items()]
             else:
-                rows = list(map(msgspec.structs.astuple, structs))
+                columns = [list(map(attrgetter(f"f{at}"), structs)) for at in range(len(defaults))]
+            columns = [
+                packing.ABSENT if gone else columns[at] for gone, at in zip(absent, places, strict=True)
+            ]
             try:
-                batch = packing.from_rows(names, rows)
+                batch = packing.from_columns(names, columns, len(lines))
             except BadValue as error:
                 reason = f"{error.reason}; leave the column out with --ignore"
                 raise BadValue(reason, error.feature, error.row, locate(error.row or 0)) from None
@@ -60,11 +65,11 @@ class JsonLinesPart(Part):
 Decoder = Callable[[bytes], Any]
 
 
-def _decoder(keys: Sequence[str], defaults: Sequence[Any] = (), known_only: bool = False) -> Decoder | None:
-    """None if the keys cannot be a struct's: msgspec refuses quotes, tabs and repeats."""
+def _decoder(defaults: Mapping[str, Any], known_only: bool = False) -> Decoder | None:
+    """Decodes a line to the values of these keys. None if msgspec refuses one, such as one with a quote."""
     fields = [
         (f"f{at}", msgspec.Raw if known_only else Any, msgspec.field(default=default, name=key))
-        for at, (key, default) in enumerate(zip(keys, defaults or [None] * len(keys), strict=True))
+        for at, (key, default) in enumerate(defaults.items())
     ]
     try:
         row = msgspec.defstruct("Row", fields, forbid_unknown_fields=known_only, gc=False)
@@ -83,7 +88,7 @@ def _fast(decode: Decoder | None, lines: list[bytes]) -> list[Any] | None:
 def _lines_of(block: bytes) -> tuple[list[bytes], list[int] | None]:
     """The lines that are not blank, and if any was, how far down the block each one is."""
     # Files that were joined keep their byte-order marks.
-    lines = block.replace(b"\n" + codecs.BOM_UTF8, b"\n").splitlines()
+    lines = (block if block.isascii() else block.replace(b"\n" + codecs.BOM_UTF8, b"\n")).splitlines()
     if all(map(bytes.strip, lines)):
         return lines, None
     kept = [at for at, text in enumerate(lines) if text.strip()]

@@ -17,7 +17,7 @@ from dcn.errors import BadValue, DataError
 from dcn.manifest import Label
 
 MOST_CLASSES = 1000
-_BINARY_SHARE = 0.99  # when a click and a non-click cover this much, anything else is a stray
+_STRAY_SHARE = 0.01  # values beside a click and a non-click that are this rare are slips, not classes
 _CLICKS = ("1", "+1", "true", "t", "yes", "y")
 _NON_CLICKS = ("0", "-1", "false", "f", "no", "n")
 _MISSING = ("", "nan", "null")
@@ -59,8 +59,8 @@ class LabelCounter:
             raise DataError(
                 f"the label {self._name!r} is {ranked[0]!r} in every row; training needs two classes"
             )
-        covered = 1 - sum(counts[text] for text in strays) / counts.total()
-        if self._task == "binary" or (self._task is None and covered >= _BINARY_SHARE - 1e-9):
+        few_strays = sum(counts[text] for text in strays) <= max(_STRAY_SHARE * counts.total(), 1)
+        if self._task == "binary" or (self._task is None and few_strays):
             if strays:
                 raise self._refusal(
                     strays[0],

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 import pyarrow as pa
 
 from dcn.batch import Batch
@@ -44,7 +45,7 @@ def find_name(name: str, names: Collection[str]) -> str | None:
 
 
 def line_count(data: bytes) -> int:
-    return data.count(b"\n") or data.count(b"\r")
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10)) or data.count(b"\r")
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class File:
         with self.opened() as (_, content):
             return bytes(content.read(HEAD_BYTES)).removeprefix(codecs.BOM_UTF8)
 
-    def blocks(self) -> Generator[tuple[int, bytes], None, None]:
+    def blocks(self, most_bytes: int = BLOCK_BYTES) -> Generator[tuple[int, bytes], None, None]:
         """Whole lines of UTF-8, about a batch at a time, each block with the number of its first line."""
         line, rest, size = 1, b"", HEAD_BYTES
         with self.opened() as (stored, content):
@@ -102,7 +103,7 @@ class File:
                 block, rest = rest + memoryview(chunk)[:cut], chunk[cut:]
                 lines = line_count(block)
                 yield line, self._checked(block, line)
-                line, size = line + lines, min(BATCH_ROWS * len(block) // lines, BLOCK_BYTES)
+                line, size = line + lines, min(BATCH_ROWS * len(block) // lines, most_bytes)
         if rest:
             yield line, self._checked(rest + b"\n", line)
 

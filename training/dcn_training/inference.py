@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any
 
 from dcn.errors import DataError, DcnError, SettingsError
-from dcn.files import Log
-from dcn.names import unknown_name
+from dcn.files import Log, nearest_column
+from dcn.labels import likely_clicks
 from dcn_training import kinds
 from dcn_training.kinds import Doubt, Verdict
 from dcn_training.presets import ROLES
@@ -29,7 +29,8 @@ def infer_columns(
     declared = {name for role in ROLES for name in getattr(data, role)} | {data.label, data.weight, data.time}
     undeclared = [name for name in log.names if name not in declared]
     verdicts = {name: verdict for name in undeclared if (verdict := _implied(log, data, name))}
-    for column in _survey(log, [name for name in undeclared if name not in verdicts], on_progress):
+    unsettled = [name for name in undeclared if name not in verdicts]
+    for column in _survey(log, unsettled, str(data.label), on_progress):
         verdict_or_doubt = kinds.by_values(column)
         if isinstance(verdict_or_doubt, Doubt):
             raise _refusal(log, column.name, verdict_or_doubt)
@@ -53,14 +54,14 @@ def _implied(log: Log, data: DataSettings, name: str) -> Verdict | None:
     return kinds.by_name(name)
 
 
-def _survey(log: Log, names: list[str], on_progress: Callable[[int], None]) -> list[Survey]:
+def _survey(log: Log, names: list[str], label: str, on_progress: Callable[[int], None]) -> list[Survey]:
     if not names:
         return []
     columns = [
         Survey(name, min(_SAMPLED_ROWS, _SAMPLED_VALUES // len(names)), name in log.lists) for name in names
     ]
-    for batch in log.batches(names):
-        lots = draw_lots(batch.first_row, batch.rows)
+    for batch in log.batches([*names, label]):
+        lots = draw_lots(batch.first_row, likely_clicks(batch, len(names)))
         for at, column in enumerate(columns):
             column.add(batch, at, lots)
         on_progress(batch.rows)
@@ -94,8 +95,7 @@ def _respelled(log: Log, data: DataSettings) -> DataSettings:
     def spelled(name: str, setting: str) -> str:
         found = log.find(name)
         if found is None and setting != "ignore":
-            shown = ", ".join(f"{other!r:.40}" for other in log.names[:12]) + (", …" * (len(log.names) > 12))
-            raise SettingsError(f"{setting}: {unknown_name(name, log.names, 'column')} The log has {shown}")
+            raise SettingsError(f"{setting}: there is no column {name!r}; {nearest_column(name, log.names)}")
         return found or name
 
     if data.label is None:

@@ -23,10 +23,12 @@ _AMOUNT_WORDS = (
 )
 _TIME_WORDS = "time timestamp ts date datetime epoch unixtime at created updated"
 _NO_IDS = ("bid", "paid", "valid", "grid", "brid", "oid", "uid", "cid", "lid", "pid")  # acid, solid, rapid
+_LOCAL_DATE = re.compile(r"(\d\d?[/.-]\d\d?[/.-]|\d\d?[ -][A-Z][a-z]+[ -]|[A-Z][a-z]+ \d\d?,? )(19|20)\d\d\b")
 _INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 
 _ENOUGH_ROWS = 50  # to take values that never repeat for a row id
 _STRAY_SHARE = 0.05
+_COMPARED_RATES = 40
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,12 @@ def by_values(column: Survey) -> Verdict | Doubt:
             return Verdict("timestamp", "dates or times")
         row = column.first_row(*(form for form in (*NUMBERS, *TEXTS) if form != forms.TIME))
         return Doubt(row, f"is not a time, as the rest of the column is; mend it, or {_flags(column)}")
+    if (
+        column.words
+        and column.rows(forms.WORD) == column.present
+        and all(map(_LOCAL_DATE.match, column.words))
+    ):
+        return Verdict("ignore", "dates, which are read only as ISO 8601: 2024-03-01 18:30")
     hint = _hint(column.name)
     if column.rows(forms.DAMAGED) and (hint == "code" or not (hint or column.rows(forms.FRACTION))):
         return Doubt(
@@ -114,7 +122,7 @@ def _has_strays(column: Survey, verdict: Verdict) -> bool:
     """Whether the texts are slips or placeholders among quantities, and not categories in their own right."""
     if verdict.role not in ("numeric", "timestamp") or column.rows(forms.PADDED):
         return False
-    texts, distinct = column.rows(*TEXTS), len(np.unique(column.numbers))
+    texts, distinct = column.rows(*TEXTS), len(np.unique(column.sample()[0]))
     if texts <= max(_STRAY_SHARE * column.present, 1):
         return distinct > 2
     return distinct > 20 and column.rows(forms.FRACTION) > _STRAY_SHARE * column.present
@@ -137,14 +145,15 @@ def _as_numbers(column: Survey, hint: str | None) -> Verdict:
         return Verdict("categorical", "numbers with leading zeros")
     if _never_repeats(column) and (column.rises > 0.99 * count or column.high - column.low < 2 * count):
         return Verdict("categorical", "row id")
-    if _are_quantities(column.numbers):
+    sample, clicks = column.sample()
+    if _are_quantities(sample) and not _clicks_jump(sample, clicks):
         return Verdict("numeric", "whole numbers that look like quantities")
     return Verdict("categorical", "whole numbers that look like codes")
 
 
 def _are_times(column: Survey, words: list[str]) -> bool:
     if words == ["hour"] and column.low >= 1e7 and column.high < 1e8:  # YYMMDDHH
-        month, day, hour = (column.numbers // unit % 100 for unit in (10**4, 100, 1))
+        month, day, hour = (column.sample()[0] // unit % 100 for unit in (10**4, 100, 1))
         return bool(((month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & (hour < 24)).all())
     from_1990_to_2100 = any(
         6e8 * unit < column.low and column.high < 41e8 * unit for unit in (1, 1e3, 1e6, 1e9)
@@ -165,6 +174,8 @@ def _are_quantities(sample: Doubles) -> bool:
     step = np.gcd.reduce(gaps.clip(1, 2**53).astype(np.int64))
     if repeated.mean() > 0.2 and np.median(gaps[repeated]) > 20 * step:
         return False  # far apart, quantities would seldom be met twice
+    if distinct[0] >= 1000 and (gaps[:10] == 1).all() and counts[:10].mean() > 5 * np.median(counts):
+        return False  # a quantity does not begin at its most common values, unless those are near zero
     logs = np.log(counts) - np.log(counts).mean()
     if logs[1:] @ logs[:-1] > 0.7 * (logs @ logs):
         return True
@@ -174,6 +185,18 @@ def _are_quantities(sample: Doubles) -> bool:
     heights = np.histogram(sample, 8, tuple(np.quantile(sample, [0.01, 0.99])))[0]
     uneven = heights.max() - 2 * heights.min() > 2 * np.sqrt(heights.max())
     return bool(uneven or counts.mean() < 1.5)
+
+
+def _clicks_jump(sample: Doubles, clicks: Integers) -> bool:
+    """Ids numbered by popularity thin out as counts do, but their neighbours' click rates are unrelated."""
+    _, which, counts = np.unique(sample, return_inverse=True, return_counts=True)
+    rates, variance = np.bincount(which, clicks) / counts, clicks.var()
+    bends = np.diff(rates, 2) ** 2
+    by_chance = variance * np.convolve(1 / counts, [1, 4, 1])[2:-2]
+    surest = np.argsort(by_chance)[:_COMPARED_RATES]
+    if len(surest) < _COMPARED_RATES or variance == 0:
+        return False
+    return bool(np.minimum(bends[surest] / by_chance[surest], 8).mean() > 2.5)  # chance gives 1
 
 
 def _roughness(counts: Integers) -> float:

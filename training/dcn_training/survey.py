@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dcn import values
 from dcn.batch import NORMAL, TEXT, Batch, slot_of
@@ -19,6 +20,7 @@ NUMBERS = (WHOLE, PADDED, FRACTION, ROUNDED, DAMAGED)
 TEXTS = (TIME, PIPED, BRACKETED, FORMATTED, WORD)
 
 _TRACKED_VALUES = 1024
+_KEPT_WORDS = 20
 _LARGEST_KEY = np.iinfo(np.int64).max
 
 
@@ -27,6 +29,7 @@ class Survey:
         self.name, self._sample_size, self.holds_lists = name, sample_size, holds_lists
         self.forms = np.zeros(len(FORMS), np.int64)  # rows of each
         self.first_rows: dict[int, int] = {}  # of each form
+        self.words: list[str] = []  # the first few
         self.low, self.high, self.rises = math.inf, -math.inf, 0
         self._last = -math.inf
         # The values with the smallest keys are a fair sample of all values, and their counts are exact.
@@ -43,10 +46,13 @@ class Survey:
         for form in np.flatnonzero((found > 0) & (self.forms == 0)).tolist():
             self.first_rows[form] = batch.first_row + int(np.argmax(forms == form))
         self.forms += found
+        if len(self.words) < _KEPT_WORDS:
+            rows = np.flatnonzero(forms == WORD)[: _KEPT_WORDS - len(self.words)]
+            self.words += [str(batch.raw(batch.cells(column, row)[0]))[:80].strip() for row in rows.tolist()]
         self._count(keys[(keys <= self._key_limit) & (keys != 0)])
         finite = np.isfinite(reals)
         if finite.any():
-            self._sample(reals[finite], lots[finite])
+            self._draw(reals[finite], lots[finite])
 
     def rows(self, *forms: int) -> int:
         return int(self.forms[list(forms)].sum())
@@ -58,9 +64,10 @@ class Survey:
     def present(self) -> int:
         return int(self.forms.sum() - self.forms[MISSING])
 
-    @property
-    def numbers(self) -> Doubles:
-        return self._numbers[np.argsort(self._lots)[: self._sample_size]]
+    def sample(self) -> tuple[Doubles, Integers]:
+        """Some of the numbers, and 1 for each whose row was a click."""
+        drawn = np.argsort(self._lots)[: self._sample_size]
+        return self._numbers[drawn], self._lots[drawn] & 1
 
     def _count(self, keys: Integers) -> None:
         fresh, counts = np.unique(keys, return_counts=True)
@@ -70,9 +77,9 @@ class Survey:
         if len(merged) >= _TRACKED_VALUES:
             self._key_limit = self._keys[-1]
 
-    def _sample(self, reals: Doubles, lots: Integers) -> None:
+    def _draw(self, reals: Doubles, lots: Integers) -> None:
         self.low, self.high = min(self.low, reals.min()), max(self.high, reals.max())
-        self.rises += np.count_nonzero(np.diff(reals, prepend=self._last) > 0)
+        self.rises += int((np.diff(reals, prepend=self._last) > 0).sum())
         self._last, drawn = reals[-1], lots <= self._lot_limit
         self._lots = np.concatenate([self._lots, lots[drawn]])
         self._numbers = np.concatenate([self._numbers, reals[drawn]])
@@ -83,11 +90,11 @@ class Survey:
 
 
 @compiled
-def draw_lots(first_row: int, rows: int) -> Integers:
-    """A number for each row that looks random, and does not depend on how the log is cut into batches."""
-    lots = np.empty(rows, np.int64)
-    for row in range(rows):
-        lots[row] = mix(first_row + row + 1)
+def draw_lots(first_row: int, clicks: NDArray[np.bool_]) -> Integers:
+    """A number for each row that looks random, however the log is cut into batches. A click's is odd."""
+    lots = np.empty(len(clicks), np.int64)
+    for row in range(len(clicks)):
+        lots[row] = (mix(first_row + row + 1) & ~1) | clicks[row]
     return lots
 
 
@@ -153,7 +160,7 @@ def _look(
         at, length = category(tag, value, base, address_of(scratch), address_of(stable))
         if length == 0:
             continue
-        start, end = trimmed(value, base) if tag == TEXT or tag == NORMAL else (0, 0)
+        start, end = trimmed(value, base) if tag in (TEXT, NORMAL) else (0, 0)
         keys[row] = key_of(at, length, 0) if length > 0 else key_of(start, end - start, 0)
         if fault:
             is_time = fault != NEEDS_PYTHON and end - start >= 10 and moment(tag, value, base)[1] == 0
