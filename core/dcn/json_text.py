@@ -1,21 +1,39 @@
-"""What must be known or done before JSON is decoded, so that decoding it takes little memory."""
+"""JSON that has not been decoded yet: how large it is, where to cut it, and how to decode it safely.
+
+Decoded JSON takes up to thirty times the memory of its text, so nothing is decoded before its size
+is known.
+"""
 
 import json
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec import Raw
 
 from dcn.batch import read_only
-from dcn.compiled import Bytes, compiled
+from dcn.compiled import Bytes, Integers, compiled
+from dcn.names import shortened
+from dcn.requests import BadRequest, Place, TooLarge
 
-Text = bytes | bytearray | memoryview | msgspec.Raw
+Text = bytes | bytearray | memoryview | Raw
 ObjectHook = Callable[[dict[str, Any]], Any]
 
+WHOLE_BYTES = 1 << 20  # the most text that is decoded without a closer look
+MOST_VALUES = 1 << 18  # in any longer text that is decoded at once
+TOO_MANY_VALUES = f"one candidate, or the context, may hold at most {MOST_VALUES:,} values"
+
+_PIECE_BYTES = 1 << 18
+_MOST_NAMES = 1 << 14  # in one long object
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET, _BRACE, _N, _I = b'"\\,:[{NI'
 _NAN, _NULL, _INFINITY, _TOO_LARGE = map(tuple, (b"NaN", b"null", b"Infinity", b"1e999999"))
+_members_decoder = msgspec.json.Decoder(dict[str, Raw])
+_items_decoder = msgspec.json.Decoder(list[Raw])
 
 
 def bytes_of(text: Any) -> Bytes:
@@ -28,9 +46,13 @@ def most_objects(text: Text) -> int:
     return _count_braces(bytes_of(text))
 
 
-def sizes_of(text: Text) -> tuple[int, int]:
-    """About how many values, and how many names, decoding would create."""
-    return _count_marks(bytes_of(text))
+def value_count(text: Text) -> int:
+    """About how many values decoding would create, and never fewer."""
+    return _count_marks(bytes_of(text))[0]
+
+
+def is_array(text: Text) -> bool:
+    return bool(bytes_of(text)[0] == _BRACKET)
 
 
 def standard(text: Text) -> Text:
@@ -41,8 +63,18 @@ def standard(text: Text) -> Text:
     return rewritten[:size].data if changed else text
 
 
+def decoded(text: Text, place: Place, object_hook: ObjectHook | None = None) -> Any:
+    """Plain objects, unless they would take too much memory."""
+    if len(text) > WHOLE_BYTES and value_count(text) > MOST_VALUES:
+        if not is_array(text):
+            members = members_of(text, place)
+            place = (*place, shortened(max(members, key=lambda name: len(members[name]))))
+        raise TooLarge(TOO_MANY_VALUES, place)
+    return decode_any(text, object_hook)
+
+
 def decode_any(text: Text, object_hook: ObjectHook | None = None) -> Any:
-    """Slow, but it lets lone surrogates and endless numbers through to where their place is known."""
+    """Slow, but lone surrogates and endless numbers get through to where their place is known."""
     return json.loads(bytes(text), parse_int=_integer, object_hook=object_hook)
 
 
@@ -50,31 +82,74 @@ def _integer(digits: str) -> int | str:
     return int(digits) if len(digits) <= 20 else digits
 
 
-def items_of(text: Text, most: int) -> list[msgspec.Raw] | None:
-    """The undecoded items of an array, or None as soon as there are more than `most`."""
-    if len(text) > 2 * most:
-        try:
-            slots = msgspec.structs.astuple(_slots_decoder(most).decode(text))
-        except msgspec.ValidationError:
-            return None
-        return list(filter(None, slots))
-    return _items_decoder.decode(text)
+def check_names(text: Text, place: Place) -> None:
+    if len(text) > WHOLE_BYTES and _count_marks(bytes_of(text))[1] > _MOST_NAMES:
+        raise TooLarge(f"an object may hold at most {_MOST_NAMES:,} names", place)
 
 
-def is_array(text: msgspec.Raw) -> bool:
-    return bool(bytes_of(text)[0] == _BRACKET)
+def members_of(text: Text, place: Place) -> dict[str, Raw]:
+    """An object's members, undecoded."""
+    check_names(text, place)
+    try:
+        return _members_decoder.decode(text)
+    except msgspec.ValidationError:
+        raise BadRequest("must be a JSON object", place, "dict_type") from None
 
 
-_items_decoder = msgspec.json.Decoder(list[msgspec.Raw])
+def items_of(text: Text, most: int) -> list[Any] | None:
+    """An array's items, undecoded, or None as soon as there are more than `most`."""
+    if len(text) <= 2 * most:
+        return _items_decoder.decode(text)
+    try:
+        return list(filter(None, msgspec.structs.astuple(_slots_decoder(most).decode(text))))
+    except msgspec.ValidationError:
+        return None
 
 
 @cache
 def _slots_decoder(count: int) -> msgspec.json.Decoder[msgspec.Struct]:
     """msgspec checks a list's length only once it has built the list, but a struct's as it goes."""
-    slots = [(f"s{at}", msgspec.Raw, None) for at in range(count)]
+    slots = [(f"s{at}", Raw, None) for at in range(count)]
     return msgspec.json.Decoder(
         msgspec.defstruct("Slots", slots, array_like=True, forbid_unknown_fields=True, gc=False)
     )
+
+
+def starts_of(items: Sequence[Raw]) -> Integers:
+    """Where each item starts once they are joined with commas, and where one more would."""
+    starts = np.zeros(len(items) + 1, np.int64)
+    np.cumsum(np.fromiter(map(len, items), np.int64, len(items)) + 1, out=starts[1:])
+    return starts
+
+
+def pieces_of(starts: Integers, most_rows: int) -> Iterator[tuple[int, int]]:
+    """Runs of rows that have little text in all. A row with much text is a run by itself."""
+    cuts = [0]
+    while cuts[-1] < len(starts) - 1:
+        fitting = int(np.searchsorted(starts, starts[cuts[-1]] + _PIECE_BYTES, "right")) - 1
+        cuts.append(min(max(fitting, cuts[-1] + 1), cuts[-1] + most_rows))
+    return pairwise(cuts)
+
+
+@contextmanager
+def refusals() -> Iterator[None]:
+    """Turn the decoders' errors into ours."""
+    try:
+        yield
+    except RecursionError:
+        raise BadRequest("the body is nested too deeply", (), "json_invalid") from None
+    except msgspec.ValidationError as error:
+        reason, _, path = str(error).partition(" - at `$")
+        place = tuple(int(index) if index else key for key, index in re.findall(r"\.(\w+)|\[(\d+)\]", path))
+        raise BadRequest(shortened(reason), place) from None
+    except (msgspec.DecodeError, json.JSONDecodeError, UnicodeError) as error:
+        raise BadRequest(f"the body is not valid JSON in UTF-8: {error}", (), "json_invalid") from None
+
+
+def warm_up() -> None:
+    """Compile now what a request would otherwise wait for."""
+    for scan in (most_objects, value_count, standard):
+        scan(b"{}")
 
 
 @compiled
@@ -87,6 +162,7 @@ def _count_braces(text: Bytes) -> int:
 
 @compiled
 def _count_marks(text: Bytes) -> tuple[int, int]:
+    """How many values, and how many names, start outside strings."""
     values, names, at, quoted = 1, 0, 0, False
     while at < len(text):
         byte = text[at]

@@ -92,7 +92,8 @@ class Predictor:
         parts: list[Doubles] = []
         total, absent = None, self._required
         for batch in batches:
-            if not batch.rows:
+            if not batch.rows:  # a reader's way to pause
+                yield
                 continue
             if parts:
                 yield

@@ -14,6 +14,7 @@ from dcn.packing import ABSENT
 
 MAX_CANDIDATES = 10_000
 PIECE_VALUES = 1 << 15  # in one batch: enough to hide its fixed cost, and few enough to stay in the cache
+PAUSE = Batch.of([], [], 0)  # among batches: a point at which a server may turn to other requests
 
 Place = tuple[str | int, ...]
 Values = Sequence[Any]  # one value, or ABSENT, for each feature
@@ -45,18 +46,19 @@ class RequestReader:
         names: Sequence[str],
         accepted: Iterable[str] = (),
         *,
+        max_candidates: int = MAX_CANDIDATES,
         max_list: int = LIST_LIMIT,
         on_extra: Callable[[str], None] | None = None,
     ) -> None:
         self.names, self.accepted = list(names), frozenset(accepted)
-        self.max_list, self.on_extra = max_list, on_extra
+        self.max_candidates, self.max_list, self.on_extra = max_candidates, max_list, on_extra
         self.piece_rows = max(PIECE_VALUES // max(len(names), 1) // 256 * 256, 64)
         self._blank = dict.fromkeys(names, ABSENT)
 
     def read_objects(
         self, *, instances: Any = None, columns: Any = None, context: Any = None
     ) -> Iterator[Batch]:
-        """Batches from a list of dicts or a dict of lists."""
+        """Batches from a list of dicts or a dict of lists. Being in memory already, they have no limit."""
         if (instances is None) == (columns is None):
             raise BadRequest("give the candidates as either instances or columns", (), "missing")
         unused: set[str] = set()
@@ -110,6 +112,11 @@ class RequestReader:
         if self.on_extra is None and name not in self.accepted:
             raise UnknownFeature(name, self.names, place)
 
+    def check_count(self, rows: int | None, place: Place) -> None:
+        """None is a count that was given up on."""
+        if rows is None or rows > self.max_candidates:
+            raise TooLarge(f"a request may hold at most {self.max_candidates:,} candidates", place)
+
     def report(self, unused: Iterable[str]) -> None:
         """Call this once for a request, with the names that it gave and that were passed over."""
         if self.on_extra:
@@ -128,7 +135,7 @@ class RequestReader:
                 batch = packing.from_columns(self.names, lines, rows, context)
         except BadValue as error:
             row = None if error.row is None else first_row + error.row
-            raise BadValue(error.reason, error.feature, row) from None
+            raise type(error)(error.reason, error.feature, row) from None
         batch.first_row, batch.list_limit = first_row, self.max_list
         return batch
 
@@ -158,7 +165,7 @@ def common_length(lengths: Mapping[str, int | None], key: str) -> int:
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple) or (hasattr(value, "__array__") and np.ndim(value) > 0)  # type: ignore[arg-type]
+    return isinstance(value, list | tuple) or (hasattr(value, "__array__") and np.ndim(value) > 0)
 
 
 def _plain(values: Any) -> Any:

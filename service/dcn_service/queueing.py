@@ -1,0 +1,124 @@
+"""Who is scored next, and who is turned away.
+
+Scoring runs on the event loop, since a thread would only fight it for the interpreter. The loop gets
+control back after each turn, so requests are read as they come and wait here, where the time they
+wait is known, and not unseen in their sockets.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Generator
+from functools import cached_property
+from time import monotonic
+
+from dcn_service.calls import Call, Refusal, Reply, unavailable
+
+SMALL_BYTES = 1 << 18
+TURN_SECONDS = 0.002
+HANDFUL = 8  # so few waiting requests are no overload, however long each one takes
+SCORING_SHARE = 9  # under overload, scoring gets this many times as long as turning others away
+
+OVERLOADED = unavailable("overloaded", "the service is overloaded; try again, or another replica")
+TOO_LATE = unavailable("deadline_exceeded", "the request could not be scored within its X-Deadline-Ms")
+
+
+class _Lane(deque[Call]):
+    """First come, first served. Only the first call has begun, which bounds the memory in use."""
+
+    seconds = 0.0005  # of work for a call, lately
+
+
+class Queue:
+    """Small and large requests take turns, so that neither kind holds up the other."""
+
+    def __init__(
+        self,
+        max_wait: float,
+        score: Callable[[Call], Generator[None, None, Reply | Refusal]],
+        finish: Callable[[Call, Reply | Refusal], None],
+    ) -> None:
+        self._max_wait, self._score, self._finish = max_wait, score, finish
+        self._small, self._large = _Lane(), _Lane()
+        self._running = self._shedding = False
+        self._paused = 0.0
+
+    @cached_property
+    def _soon(self) -> Callable[[Callable[[], None]], object]:
+        return asyncio.get_running_loop().call_soon
+
+    def refusal(self, call: Call, size: int) -> Refusal | None:
+        """Why a request should not join. It is asked before the body is read, so that a no costs little."""
+        lane = self._small if size <= SMALL_BYTES else self._large
+        if len(lane) < HANDFUL:
+            return None
+        wait = len(lane) * lane.seconds
+        if wait <= self._max_wait and call.arrived + wait <= call.deadline:
+            return None
+        self._shedding = True
+        return OVERLOADED if wait > self._max_wait else TOO_LATE
+
+    def add(self, call: Call) -> None:
+        if refusal := self.refusal(call, len(call.body)):
+            return self._finish(call, refusal)
+        call.queued = monotonic()
+        (self._small if len(call.body) <= SMALL_BYTES else self._large).append(call)
+        if not self._running:
+            self._running, self._paused = True, call.queued
+            self._soon(self._run)
+
+    def _run(self) -> None:
+        """As a rule one small request, since its reply leaves only when the loop has control again."""
+        now = until = monotonic()
+        if self._shedding:
+            self._shedding = False
+            until += min(SCORING_SHARE * (now - self._paused), self._max_wait)
+        try:
+            if self._large:
+                began, end = now, max(now + TURN_SECONDS, (now + until) / 2 if self._small else until)
+                while self._large and now < end:
+                    now = self._work(self._large, now, end)
+                until = max(until, now + (now - began))
+            while self._small:
+                now = self._work(self._small, now, now + TURN_SECONDS)
+                if now >= until:
+                    break
+        finally:
+            self._paused, self._running = now, bool(self._small or self._large)
+            if self._running:
+                self._soon(self._run)
+
+    def _work(self, lane: _Lane, now: float, until: float) -> float:
+        """Work on a lane's first call until it is answered or the time is up. Returns the time."""
+        call, began = lane[0], now
+        if call.reply is not None:  # its caller has gone
+            lane.popleft()
+            return now
+        if call.steps is None:
+            if len(lane) > HANDFUL and now - call.queued > 2 * self._max_wait:  # the estimate was too low
+                self._finish(lane.popleft(), OVERLOADED)
+                return monotonic()
+            call.steps = self._score(call)
+        try:
+            while now < until and now <= call.deadline:
+                next(call.steps)
+                now = monotonic()
+        except StopIteration as done:
+            now = monotonic()
+            lane.seconds += (call.worked + now - began - lane.seconds) / 8
+            self._finish(lane.popleft(), done.value)
+            return now
+        call.worked += now - began
+        if now > call.deadline:
+            self._finish(lane.popleft(), TOO_LATE)
+        elif lane is self._small:
+            self._demote(call)
+        return now
+
+    def _demote(self, call: Call) -> None:
+        """A short body can be much work: it may be compressed, or hold thousands of sparse rows."""
+        self._small.popleft()
+        if refusal := self.refusal(call, SMALL_BYTES + 1):
+            return self._finish(call, refusal)
+        if self._large:  # it starts afresh, and holds no memory while it waits
+            call.steps, call.worked = None, 0.0
+        self._large.append(call)
