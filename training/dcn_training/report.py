@@ -45,7 +45,7 @@ def write_report(
     ]
     if len(sample.labels):
         body.append(_row(*_reliance(reliance_of(features, len(manifest.features), sample, score))))
-    body += [_features(manifest, alone), _changes(manifest, previous), _settings(manifest)]
+    body += [_changes(manifest, previous), _features(manifest, alone), _settings(manifest)]
     head = [
         tag("meta", {"charset": "utf-8"}),
         tag("meta", {"name": "viewport", "content": "width=device-width, initial-scale=1"}),
@@ -73,9 +73,10 @@ def _leak(name: str, auc: float | None) -> Element:
     strength = "" if auc is None else f" (AUC {auc:.3f})"
     advice = (
         f"This column alone nearly predicts the label{strength}. If it is only known after the outcome, the "
-        "figures below will not hold in service: train again and name it in --ignore."
+        "figures below will not hold in service: train again and name it in "
     )
-    return tag("section", {"class": "alarm"}, tag("h2", {}, f"Likely leak: {name}"), tag("p", {}, advice))
+    text = tag("p", {}, advice, tag("code", {}, "--ignore"), ".")
+    return tag("section", {"class": "alarm"}, tag("h2", {}, f"Likely leak: {name}"), text)
 
 
 def _tiles(manifest: Manifest, previous: Manifest | None) -> Iterator[Element]:
