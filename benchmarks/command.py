@@ -13,6 +13,7 @@ from pathlib import Path
 import tomli_w
 
 DCN = Path(sys.executable).with_name("dcn")
+STAGED_STATUS = 3  # `dcn train` published a version, and its gate kept it from going live
 
 
 def private_bytes(pid: int) -> int:
@@ -45,7 +46,7 @@ def run(command: Sequence[object]) -> tuple[str, dict]:
         seconds = time.perf_counter() - started
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
+        if process.returncode not in (0, STAGED_STATUS):
             raise RuntimeError(f"{' '.join(process.args)} failed:\n{errors.read()[-3000:]}")
         return output.read(), {"wall_seconds": round(seconds, 2), "peak_private_bytes": peak}
 
@@ -63,7 +64,7 @@ def train(model: Path, *arguments: object, settings: dict | None = None) -> dict
     output, cost = run([DCN, "train", *arguments, *training_flags(model, settings), "--json"])
     summary = json.loads(output)
     # Only what the benchmarks report: the rest names folders on this machine.
-    kept = ["metrics", "precision", "train_rows", "embedding_rows", "epochs", "seconds"]
+    kept = ["version", "reasons", "metrics", "precision", "train_rows", "embedding_rows", "epochs", "seconds"]
     return {name: summary[name] for name in kept} | cost
 
 

@@ -12,11 +12,11 @@ from statistics import mean
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from safetensors.numpy import load_file
 from sklearn.metrics import log_loss
 
 from benchmarks import command
 from benchmarks.results import table
+from dcn_training.weights import load_network
 
 FEATURES, VALUES, TERMS = 10, 10, 12
 WIDTH, CROSS_LAYERS, NARROWEST_DEEP = 8, 2, 64
@@ -69,12 +69,12 @@ def measure(scale: float) -> dict:
                     flags = ["--valid", files["valid"], "--label", "click", "--seed", seed]
                     command.train(model, files["train"], *flags, settings=settings)
                     losses.append(command.evaluate(model, files["test"])["logloss"])
-                weights = load_file(next(model.glob("1/*.safetensors")))
+                network, _ = load_network(model / "1")
                 lines.append(
                     {
                         "order": order,
                         "settings": settings["model"],
-                        "weights": sum(tensor.size for tensor in weights.values()),
+                        "weights": sum(tensor.numel() for tensor in network.parameters()),
                         "true_logloss": log_loss(test["click"].to_numpy(), truth),
                         "logloss": losses,
                     }
@@ -95,7 +95,15 @@ def markdown(result: dict) -> str:
         ]
         for line in result["lines"]
     ]
-    header = ["Order", "Cross", "Deep", "Weights", "True log loss", "Distance from it", "By seed"]
+    header = [
+        "Order",
+        "Cross",
+        "Deep",
+        "Weights above the embeddings",
+        "True log loss",
+        "Distance from it",
+        "By seed",
+    ]
     return (
         f"## Planted crosses\n\n"
         f"Synthetic data: {result['train_rows']:,} training rows, whose logit is a sum of "

@@ -14,7 +14,7 @@ def space(task: Task) -> dict[str, list]:
         return {"C": [1, 0.1], "min_count": [1], "buckets": [32, 100]}
     has_numbers = bool(task.dataset.numeric(task.frames["train"]))
     return {
-        "C": [0.1, 0.01, 0.03, 0.3, 1],
+        "C": [0.1, 0.01, 0.03, 0.3, 1, 3],
         "min_count": [2, 1, 10],
         "buckets": [32, 10, 100] if has_numbers else [0],
     }

@@ -2,15 +2,13 @@
 
 import itertools
 import shutil
-import subprocess
-import time
+from contextlib import closing
 
-import httpx
 import numpy as np
 
-from benchmarks import command
 from benchmarks.criteo_like import COLUMNS
 from benchmarks.results import table
+from benchmarks.serving import servers
 from benchmarks.training.bench import Bench, verdict
 from dcn import Predictor
 
@@ -24,21 +22,9 @@ SETTINGS = {
 TOLERANCE = 1e-5
 
 
-def wait_until_ready(client: httpx.Client, server: subprocess.Popen) -> None:
-    deadline = time.monotonic() + 120
-    while server.poll() is None and time.monotonic() < deadline:
-        try:
-            if client.get("/health/ready").is_success:
-                return
-        except httpx.ConnectError:
-            pass
-        time.sleep(0.05)
-    raise RuntimeError("dcn serve did not become ready")
-
-
 def measure(bench: Bench) -> dict:
     rows, vocabulary = bench.scaled(ROWS), bench.scaled(VOCABULARY)
-    model, port = bench.folder / "large", command.free_port()
+    model = bench.folder / "large"
     run = bench.train(model, rows, vocabulary, SETTINGS)
     served_files = [file for file in (model / "1").rglob("*") if file.suffix != ".safetensors"]
     table_bytes = max(file.stat().st_size for file in served_files)
@@ -46,25 +32,15 @@ def measure(bench: Bench) -> dict:
         lines = [line.rstrip("\n").split("\t") for line in itertools.islice(log, 500)]
     instances = [dict(zip(COLUMNS[1:], line[1:], strict=True)) for line in lines]
 
-    started = time.perf_counter()
-    serve = [command.DCN, "serve", model, "--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
-    with (
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60) as client,
-        subprocess.Popen(serve, stdout=subprocess.DEVNULL) as server,
-    ):
-        try:
-            wait_until_ready(client, server)
-            ready_seconds = time.perf_counter() - started
-            reply = client.post("/predict", json={"instances": instances}).raise_for_status().json()
-            memory = sum(map(command.private_bytes, [server.pid, *command.children(server.pid)]))
-        finally:
-            server.terminate()
+    with closing(servers.Server(servers.dcn(model))) as server, server.awake():
+        reply = server.client.post("/predict", json={"instances": instances}).raise_for_status().json()
+        memory = server.private_bytes()
     scores = Predictor.load(model).predict(instances)
     shutil.rmtree(model)
     return {
         "training": run,
         "table_bytes": table_bytes,
-        "ready_seconds": ready_seconds,
+        "ready_seconds": server.start_seconds,
         "server_private_bytes": memory,
         "scores": len(scores),
         "distinct_scores": len(set(reply["predictions"])),

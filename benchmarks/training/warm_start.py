@@ -23,7 +23,7 @@ def measure(bench: Bench) -> dict:
         ("full", full, [*history, today, *flags]),
     ]:
         runs[name] = command.train(model, *arguments)
-        runs[name]["next_day"] = command.evaluate(model, tomorrow)
+        runs[name]["next_day"] = command.evaluate(model / str(runs[name]["version"]), tomorrow)
     return {"days": DAYS, "rows_a_day": rows, "runs": runs}
 
 
@@ -38,12 +38,13 @@ def markdown(result: dict) -> str:
         [titles[name], f"{run['next_day']['logloss']:.4f}", len(run["epochs"]), f"{run['wall_seconds']:.1f}"]
         for name, run in runs.items()
     ]
+    held_back = "".join(f"The gate staged the warm start: {reason}. " for reason in runs["warm"]["reasons"])
     loss = runs["warm"]["next_day"]["logloss"] / runs["full"]["next_day"]["logloss"] - 1
     time = runs["warm"]["wall_seconds"] / runs["full"]["wall_seconds"]
     return (
         f"## Warm start\n\n{result['days']} days of {result['rows_a_day']:,} rows and default settings. "
         "Times include start-up.\n\n"
         f"{table(['Model', 'Log loss on the next day', 'Epochs', 'Seconds'], rows)}\n"
-        f"The warm start's log loss is {loss:+.2%} from the retrain's, in {time:.0%} of its time. "
+        f"{held_back}The warm start's log loss is {loss:+.2%} from the retrain's, in {time:.0%} of its time. "
         + verdict("at most 0.5% worse, in a fifth of the time", loss <= 0.005 and time <= 0.2)
     )
