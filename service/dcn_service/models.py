@@ -89,7 +89,8 @@ class ModelSet:
             except Exception:  # whatever the folder holds, reloading must outlive it
                 logger.exception("The model's folder could not be followed")
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), self._poll_seconds)
+                async with asyncio.timeout(self._poll_seconds):  # wait_for can swallow a cancellation
+                    await self._wake.wait()
 
     def _guard(self) -> None:
         for loaded in self.loaded.values():

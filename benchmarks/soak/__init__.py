@@ -1,0 +1,1 @@
+"""What the service does under swaps, faults, overload and drift: `python -m benchmarks.soak`."""
