@@ -229,6 +229,8 @@ def _parse_number(start: int, end: int) -> tuple[float, int]:
     if at < end:
         return math.nan, NOT_A_NUMBER
     scale = _POWERS_OF_TEN[min(abs(exponent), 308)]
+    if exponent < -308:
+        return sign * mantissa / _POWERS_OF_TEN[min(-exponent - 308, 308)] / scale, 0
     return sign * (mantissa / scale if exponent < 0 else min(mantissa * scale, _LARGEST)), 0
 
 

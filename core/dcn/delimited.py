@@ -81,12 +81,12 @@ class DelimitedPart(Part):
 
     def _blocks(self) -> Iterator[tuple[int, bytes]]:
         """Blocks below the header that end where a row ends, which is not at every line break."""
-        rest, first = b"", 0
+        rest, first, to_skip = b"", 0, self._header.lines
         for line, block in self.file.blocks():
-            if line <= self._header.lines:
-                lines = block.splitlines(keepends=True)
-                above = min(self._header.lines + 1 - line, len(lines))
-                line, block = line + above, b"".join(lines[above:])
+            if to_skip:
+                above = block.splitlines(keepends=True)[:to_skip]
+                size, to_skip = sum(map(len, above)), to_skip - len(above)
+                line, block = line + line_count(block[:size]), block[size:]
             line, block, rest = first if rest else line, rest + block, b""
             if b'"' in block:
                 if self._separator + b' "' in block or self._separator + b"  " in block:

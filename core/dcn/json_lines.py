@@ -15,6 +15,7 @@ from dcn.errors import BadValue
 from dcn.parts import Choices, File, Part, clean_name, find_name
 
 _BLOCK_BYTES = 1 << 21  # as Python objects, it grows about tenfold
+_MOST_NAMES = 10_000
 _REFUSED = (ValueError, RecursionError, msgspec.DecodeError)
 
 
@@ -27,6 +28,10 @@ class JsonLinesPart(Part):
             lines, lines_down = _lines_of(block)
             if _fast(check, lines) is None:
                 keys.update(dict.fromkeys(chain.from_iterable(_objects(file, line, lines, lines_down))))
+                if len(keys) > _MOST_NAMES:
+                    raise file.error(
+                        line, f"from here on, the lines bring over {_MOST_NAMES:,} different names"
+                    )
                 check = _decoder(keys, known_only=True)
         self._keys = {clean_name(key): key for key in keys}
         if len(self._keys) < len(keys):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from pyarrow import compute
 
 from dcn import packing
 from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, SINGLE, TEXT, UINT, Batch, Column
@@ -45,8 +46,6 @@ def _plain(array: Any) -> Any:
         is_view = pa.types.is_string_view(values.type)  # which Arrow cannot take from
         return _plain((values.cast(pa.large_string()) if is_view else values).take(array.indices))
     if pa.types.is_run_end_encoded(array.type):
-        from pyarrow import compute
-
         return _plain(compute.run_end_decode(array))
     return array
 
@@ -66,7 +65,10 @@ def _cells_of(array: Any) -> Column:
     else:
         if pa.types.is_timestamp(kind):
             array = array.cast(pa.timestamp(kind.unit))  # Arrow stores UTC, which is what no zone means
-        if kind != pa.binary() and kind != pa.string():
+        if pa.types.is_decimal(kind):  # 2.50 is 2.5, whatever the column's scale
+            padding = r"(\.\d*[1-9])0+$|\.0+$|^(0)E.*"
+            array = compute.replace_substring_regex(array.cast(pa.string()), padding, r"\1\2")
+        elif kind != pa.binary() and kind != pa.string():
             array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
         _, bounds, data = array.buffers()
         width = np.int32 if array.type in (pa.binary(), pa.string()) else np.int64

@@ -56,7 +56,8 @@ def _parse_iso(start: int, end: int) -> float:
     left = end - at
     if left >= 3 and byte_at(at) in (43, 45):  # +01, +0100 or +01:00
         hours, minutes = _field(at + 1, 2, end), 0 if left == 3 else _field(end - 2, 2, end)
-        if not (left in (3, 5) or (left == 6 and byte_at(at + 3) == 58)) or min(hours, minutes) < 0:
+        shaped = left in (3, 5) or (left == 6 and byte_at(at + 3) == 58)
+        if not (shaped and 0 <= hours < 24 and 0 <= minutes < 60):
             return math.nan
         extra += (hours * 3600 + minutes * 60) * (1 if byte_at(at) == 45 else -1)
     elif left == 3:

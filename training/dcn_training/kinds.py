@@ -112,7 +112,7 @@ def _as_lists(column: Survey) -> Verdict | None:
     piped, bracketed = column.rows(forms.PIPED), column.rows(forms.BRACKETED)
     if bracketed > column.rows(*TEXTS, *NUMBERS) / 2:
         return Verdict("multi", "lists in brackets", ",")
-    if piped > 0.02 * column.present:
+    if piped > 0.01 * column.present:
         return Verdict("multi", "values joined by |", "|")
     lists = column.rows(forms.LIST, forms.VECTOR) or (column.holds_lists and column.present)
     return Verdict("multi", "lists") if lists else None
