@@ -27,9 +27,13 @@ RUN pip install -c requirements.txt -r train.txt
 
 FROM base AS train
 COPY --from=train-libraries /opt/dcn /opt/dcn
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index --no-deps /wheel/*.whl
+COPY --from=wheel /wheel /wheel
+# A short training run compiles the loops for this processor. On another, each run compiles them again.
+RUN pip install --no-cache-dir --no-index --no-deps /wheel/*.whl \
+ && dcn demo --no-serve --rows 2000 --out /tmp/demo \
+ && rm -rf /tmp/*
 # The trainer may run as any user, so that the models it writes belong to that user.
-ENV USER=dcn HOME=/tmp
+ENV USER=dcn
 USER 10001:10001
 WORKDIR /work
 ENTRYPOINT ["dcn"]
@@ -39,12 +43,13 @@ CMD ["train", "--help"]
 FROM base AS serve
 COPY --from=libraries /opt/dcn /opt/dcn
 COPY models/demo /models/demo
-COPY --chmod=755 deploy/healthy /opt/dcn/bin/healthy
+COPY deploy/healthy /opt/dcn/bin/healthy
 # Serving the demo model once compiles the encoder's loops, so that no container waits for that. They are
 # compiled for any processor, because the host that builds is seldom of the same kind as those that serve.
 ENV NUMBA_CPU_NAME=generic
-RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-cache-dir --no-index --no-deps /wheel/*.whl \
- && chmod -R a+rX /models \
+COPY --from=wheel /wheel /wheel
+RUN pip install --no-cache-dir --no-index --no-deps /wheel/*.whl \
+ && chmod -R a+rX /models && chmod 755 /opt/dcn/bin/healthy \
  && { dcn serve /models/demo --workers 1 --port 18000 & } \
  && until DCN_PORT=18000 healthy 2>/dev/null; do kill -0 $! && sleep 1 || exit 1; done \
  && kill $! && wait

@@ -1,8 +1,6 @@
 """Score whole files on every core, in their order and in bounded memory."""
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,10 +13,11 @@ from dcn.encoder import MISSING, UNKNOWN
 from dcn.errors import DataError
 from dcn.files import model_log, nearest_column, scoring_batches
 from dcn.predictor import Predictor
+from dcn.threads import map_in_order
 
 T = TypeVar("T")
 
-_MOST_THREADS = 8  # one thread reads the files, and it cannot feed more
+_MOST_THREADS = 8  # the reading of the files cannot feed more
 _SURPRISE = 0.3  # the rise in a feature's missing or unknown share that is worth a warning
 _FEWEST_ROWS = 100  # for a share to mean anything
 
@@ -47,23 +46,13 @@ class Job:
             scores = self.predictor.score([batch])
             return finish(batch, scores.probabilities), batch.rows, scores.counts
 
-        def oldest() -> T:
-            result, rows, counts = waiting.popleft().result()
+        # Threads are enough: the encoder, onnxruntime and Arrow all let go of the interpreter's lock.
+        batches = scoring_batches(self.log, self.predictor.manifest, extra)
+        for result, rows, counts in map_in_order(work, batches, min(available_cpus(), _MOST_THREADS)):
             self.rows, self._counts = self.rows + rows, self._counts + counts
             if self._on_progress:
                 self._on_progress(self.log.progress)
-            return result
-
-        # Threads are enough: the encoder, onnxruntime and Arrow all let go of the interpreter's lock.
-        threads = min(available_cpus(), _MOST_THREADS)
-        waiting: deque[Future[tuple[T, int, Integers]]] = deque()
-        with ThreadPoolExecutor(threads, "dcn-score") as pool:
-            for batch in scoring_batches(self.log, self.predictor.manifest, extra):
-                waiting.append(pool.submit(work, batch))
-                if len(waiting) > threads:
-                    yield oldest()
-            while waiting:
-                yield oldest()
+            yield result
 
     def surprises(self) -> list[str]:
         """Features that were missing or unknown unusually often, as when two columns are swapped."""
