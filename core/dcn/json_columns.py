@@ -11,7 +11,7 @@ from dcn import json_text
 from dcn.batch import Batch
 from dcn.compiled import Ids
 from dcn.errors import BadValue
-from dcn.json_text import MOST_VALUES, TOO_MANY_VALUES, WHOLE_BYTES, ObjectHook, Text
+from dcn.json_text import TOO_HEAVY, WHOLE_BYTES, ObjectHook, Text
 from dcn.names import shortened
 from dcn.packing import ABSENT
 from dcn.requests import PAUSE, BadRequest, RequestReader, TooLarge, Values, common_length
@@ -66,6 +66,9 @@ class ColumnReader:
             starts += column.starts
         for first, stop in json_text.pieces_of(starts, self.reader.piece_rows):
             yield PAUSE
+            if starts[stop] - starts[first] > WHOLE_BYTES:  # such a row is a piece by itself
+                sizes = {name: it.starts[stop] - it.starts[first] for name, it in columns.items()}
+                raise TooLarge(TOO_HEAVY, (*self._place(max(sizes, key=sizes.__getitem__)), first))
             piece = {
                 name: b"[%b]" % it.text[it.starts[first] : it.starts[stop] - 1]
                 for name, it in columns.items()
@@ -78,18 +81,12 @@ class ColumnReader:
         return _Column(b",".join(items or ()), json_text.starts_of(items or ()).astype(np.int32))
 
     def _batch(self, piece: dict[str, bytes], context: Values | None, first_row: int, rows: int) -> Batch:
-        if sum(map(len, piece.values())) > WHOLE_BYTES:  # one row with much text
-            counts = {name: json_text.value_count(text) for name, text in piece.items()}
-            if sum(counts.values()) > MOST_VALUES:
-                raise TooLarge(
-                    TOO_MANY_VALUES, (*self._place(max(counts, key=counts.__getitem__)), first_row)
-                )
         texts = [piece.get(name) for name in self.reader.names]
         try:
             columns = [msgspec.json.decode(text) if text else ABSENT for text in texts]
             return self.reader.pack(columns, context, first_row, rows)
         except (msgspec.MsgspecError, BadValue):
-            columns = [json_text.decoded(it, (self.key,), self.object_hook) if it else ABSENT for it in texts]
+            columns = [json_text.decode_any(it, self.object_hook) if it else ABSENT for it in texts]
             return self.reader.pack(columns, context, first_row, rows)
 
     def _shared(self, lengths: Mapping[str, int | None]) -> list[str]:

@@ -17,11 +17,12 @@ from dcn import json_text
 from dcn.batch import Batch
 from dcn.errors import BadValue
 from dcn.json_columns import ColumnReader
-from dcn.json_text import MOST_VALUES, WHOLE_BYTES, Text
+from dcn.json_text import WHOLE_BYTES, Text
 from dcn.names import shortened, unknown_name
 from dcn.packing import ABSENT
 from dcn.requests import PAUSE, BadRequest, Values
 
+_MOST_CELLS = 1 << 19  # rows times features, in a request that is read at once
 _MOST_LEARNED = 256
 _UNFIT_FOR_FIELD = re.compile(r'["\\\x00-\x1f\ud800-\udfff]')
 _REFUSED = (msgspec.MsgspecError, BadValue, RecursionError, UnicodeError)
@@ -34,7 +35,7 @@ class JsonReader:
         self.columns, self.reader, self._ignored = columns, columns.reader, ignored
         self._width = len(self.reader.names)
         self._keys = ("instances", columns.key, "context", *ignored)
-        self._whole_rows = min(self.reader.max_candidates, 2 * MOST_VALUES // self._width)
+        self._whole_rows = min(self.reader.max_candidates, _MOST_CELLS // self._width)
         self._unused: list[str] = []  # names that callers send and that are passed over
         self._build_decoders()
 
@@ -47,6 +48,8 @@ class JsonReader:
         """A body's batches, read as they are asked for. `layout` gets the key that held the candidates."""
         unused: set[str] = set()
         batch = self._at_once(body, layout, unused)
+        if len(body) > WHOLE_BYTES:
+            yield PAUSE
         if batch is None and (rewritten := json_text.standard(body)) is not body:
             body = rewritten
             batch = self._at_once(body, layout, unused)
@@ -136,7 +139,7 @@ class JsonReader:
                     self.reader.pack(self._values(self._rows_decoder.decode(text), unused), context, first)
                 ]
             except _REFUSED:
-                objects = json_text.decoded(text, ("instances",), self.columns.object_hook)
+                objects = json_text.decode_any(text, self.columns.object_hook)
         return list(self.reader.row_batches(objects, context, unused, first))
 
     def _values(self, structs: Iterable[Any], unused: set[str]) -> Sequence[Values]:

@@ -4,6 +4,7 @@ Decoded JSON takes up to thirty times the memory of its text, so nothing is deco
 is known.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -17,21 +18,21 @@ import numpy as np
 from msgspec import Raw
 
 from dcn.batch import read_only
-from dcn.compiled import Bytes, Integers, compiled
+from dcn.compiled import Bytes, Integers, address_of, byte_at, compiled
 from dcn.names import shortened
 from dcn.requests import BadRequest, Place, TooLarge
 
 Text = bytes | bytearray | memoryview | Raw
 ObjectHook = Callable[[dict[str, Any]], Any]
 
-WHOLE_BYTES = 1 << 20  # the most text that is decoded without a closer look
-MOST_VALUES = 1 << 18  # in any longer text that is decoded at once
-TOO_MANY_VALUES = f"one candidate, or the context, may hold at most {MOST_VALUES:,} values"
+WHOLE_BYTES = 1 << 20  # the most text that is decoded at once
+TOO_HEAVY = "one candidate, or the context, may take at most 1 MiB"
 
 _PIECE_BYTES = 1 << 18
 _MOST_NAMES = 1 << 14  # in one long object
 _QUOTE, _BACKSLASH, _COMMA, _COLON, _BRACKET, _BRACE, _N, _I = b'"\\,:[{NI'
 _NAN, _NULL, _INFINITY, _TOO_LARGE = map(tuple, (b"NaN", b"null", b"Infinity", b"1e999999"))
+_VALUES, _NAMES, _NAME_BYTES, _LONGEST, _WORDS = range(5)
 _members_decoder = msgspec.json.Decoder(dict[str, Raw])
 _items_decoder = msgspec.json.Decoder(list[Raw])
 
@@ -48,7 +49,7 @@ def most_objects(text: Text) -> int:
 
 def value_count(text: Text) -> int:
     """About how many values decoding would create, and never fewer."""
-    return _count_marks(bytes_of(text))[0]
+    return _survey(bytes_of(text))[_VALUES]
 
 
 def is_array(text: Text) -> bool:
@@ -56,20 +57,29 @@ def is_array(text: Text) -> bool:
 
 
 def standard(text: Text) -> Text:
-    """The same text with NaN, which Python and Java write, as null, and Infinity as a number too large."""
+    """The same text with NaN, which Python and Java write, as null, and Infinity as a number too large.
+
+    Call this before decoding a long text, which it also checks.
+    """
     source = bytes_of(text)
-    rewritten = np.empty(len(source) + len(source) // 3, np.uint8)
-    size, changed = _rewrite(source, rewritten)
-    return rewritten[:size].data if changed else text
+    if source[:3].tobytes() == codecs.BOM_UTF8:
+        source = source[3:]
+        text = source.data
+    found = _survey(source)
+    if found[_LONGEST] > WHOLE_BYTES:
+        raise TooLarge("a text may take at most 1 MiB")
+    if not found[_WORDS]:
+        return text
+    rewritten = np.empty(len(source) + min(found[_WORDS], len(source) // 3), np.uint8)
+    return rewritten[: _rewrite(source, rewritten)].data
 
 
 def decoded(text: Text, place: Place, object_hook: ObjectHook | None = None) -> Any:
     """Plain objects, unless they would take too much memory."""
-    if len(text) > WHOLE_BYTES and value_count(text) > MOST_VALUES:
-        if not is_array(text):
-            members = members_of(text, place)
+    if len(text) > WHOLE_BYTES:
+        if members := {} if is_array(text) else members_of(text, place):
             place = (*place, shortened(max(members, key=lambda name: len(members[name]))))
-        raise TooLarge(TOO_MANY_VALUES, place)
+        raise TooLarge(TOO_HEAVY, place)
     return decode_any(text, object_hook)
 
 
@@ -83,8 +93,10 @@ def _integer(digits: str) -> int | str:
 
 
 def check_names(text: Text, place: Place) -> None:
-    if len(text) > WHOLE_BYTES and _count_marks(bytes_of(text))[1] > _MOST_NAMES:
-        raise TooLarge(f"an object may hold at most {_MOST_NAMES:,} names", place)
+    if len(text) > WHOLE_BYTES:
+        found = _survey(bytes_of(text))
+        if found[_NAMES] > _MOST_NAMES or found[_NAME_BYTES] > WHOLE_BYTES:
+            raise TooLarge(f"an object may hold at most {_MOST_NAMES:,} names, of 1 MiB in all", place)
 
 
 def members_of(text: Text, place: Place) -> dict[str, Raw]:
@@ -149,7 +161,7 @@ def refusals() -> Iterator[None]:
 def warm_up() -> None:
     """Compile now what a request would otherwise wait for."""
     for scan in (most_objects, value_count, standard):
-        scan(b"{}")
+        scan(b"NaN")
 
 
 @compiled
@@ -161,17 +173,27 @@ def _count_braces(text: Bytes) -> int:
 
 
 @compiled
-def _count_marks(text: Bytes) -> tuple[int, int]:
-    """How many values, and how many names, start outside strings."""
-    values, names, at, quoted = 1, 0, 0, False
-    while at < len(text):
-        byte = text[at]
-        quoted ^= byte == _QUOTE
-        if not quoted:
+def _survey(text: Bytes) -> tuple[int, int, int, int, int]:
+    """Counts of values, of names and of their bytes, the longest string, and words that may be NaN."""
+    values, names, name_bytes, longest, words, length, at = 1, 0, 0, 0, 0, 0, 0
+    base, end = address_of(text), len(text)
+    while at < end:
+        byte = byte_at(base + at)
+        at += 1
+        if byte == _QUOTE:
+            start = at
+            while at < end and byte_at(base + at) != _QUOTE:
+                if byte_at(base + at) == _BACKSLASH:
+                    at += 1
+                at += 1
+            length, at = at - start, at + 1
+            longest = max(longest, length)
+        elif byte == _COLON:
+            names, name_bytes = names + 1, name_bytes + length
+        else:
             values += (byte == _COMMA) | (byte == _BRACKET) | (byte == _BRACE)
-            names += byte == _COLON
-        at += 2 if byte == _BACKSLASH else 1
-    return values, names
+            words += (byte == _N) | (byte == _I)
+    return values, names, name_bytes, longest, words
 
 
 @compiled
@@ -183,22 +205,22 @@ def _spells(text: Bytes, at: int, word: tuple[int, ...]) -> bool:
 
 
 @compiled
-def _rewrite(text: Bytes, rewritten: Bytes) -> tuple[int, bool]:
+def _rewrite(text: Bytes, rewritten: Bytes) -> int:
     at = size = 0
-    quoted = escaped = changed = False
+    quoted = escaped = False
     while at < len(text):
         byte = text[at]
         if byte == _N and not quoted and _spells(text, at, _NAN):
             for index in range(len(_NULL)):
                 rewritten[size + index] = _NULL[index]
-            at, size, changed = at + len(_NAN), size + len(_NULL), True
+            at, size = at + len(_NAN), size + len(_NULL)
         elif byte == _I and not quoted and _spells(text, at, _INFINITY):
             for index in range(len(_TOO_LARGE)):
                 rewritten[size + index] = _TOO_LARGE[index]
-            at, size, changed = at + len(_INFINITY), size + len(_TOO_LARGE), True
+            at, size = at + len(_INFINITY), size + len(_TOO_LARGE)
         else:
             quoted ^= byte == _QUOTE and not escaped
             escaped = byte == _BACKSLASH and not escaped
             rewritten[size] = byte
             at, size = at + 1, size + 1
-    return size, changed
+    return size

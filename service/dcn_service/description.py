@@ -63,7 +63,7 @@ _SINGLE: Schema = {"type": ["string", "number", "boolean", "null"]}
 _PROBABILITY: Schema = {"type": "number", "minimum": 0, "maximum": 1}
 _HEADERS = {
     "X-Request-Id": (_TEXT, "Comes back in the reply, and is in the logs."),
-    "X-Deadline-Ms": ({"type": "number"}, "Answer 503 rather than score later than this."),
+    "X-Deadline-Ms": ({"type": "number", "minimum": 0}, "Answer 503 rather than score later than this."),
     "X-Model-Version": ({"type": "integer", "minimum": 1}, "A loaded version to score with."),
     "X-Routing-Key": (_TEXT, "Requests with the same key stay on the same side of a canary."),
 }

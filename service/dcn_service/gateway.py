@@ -194,9 +194,8 @@ class Gateway:
 
 
 def _set_deadline(call: Call) -> Refusal | None:
-    """A budget that the caller has already spent, zero or less, is simply too late."""
     with suppress(ValueError):
-        if not math.isnan(milliseconds := float(call.headers[b"x-deadline-ms"] or "inf")):
+        if (milliseconds := float(call.headers[b"x-deadline-ms"] or "inf")) >= 0:
             call.deadline = call.arrived + milliseconds / 1000
-            return TOO_LATE if milliseconds <= 0 else None
-    return Refusal(422, "float_parsing", "must be a number of milliseconds", ("header", "x-deadline-ms"))
+            return None
+    return Refusal(422, "value_error", "must be milliseconds, zero or more", ("header", "x-deadline-ms"))

@@ -11,7 +11,7 @@ from msgspec import Raw, Struct
 from dcn import json_text
 from dcn.batch import Batch
 from dcn.json_columns import ColumnReader
-from dcn.json_text import MOST_VALUES, WHOLE_BYTES, Text
+from dcn.json_text import WHOLE_BYTES, Text
 from dcn.names import shortened, unknown_name
 from dcn.predictor import Scores
 from dcn.requests import PAUSE, BadRequest, TooLarge
@@ -21,7 +21,11 @@ from dcn_service.models import Loaded
 
 HEADER_LENGTH = "inference-header-content-length"
 
+# In the tensors of a long JSON body that cannot be read a piece at a time:
+_MOST_VALUES, _MOST_BYTES = 1 << 19, 4 << 20
+
 Data = TypeVar("Data")
+Name = Annotated[str, msgspec.Meta(max_length=1024)]
 Count = Annotated[int, msgspec.Meta(ge=0, le=2**40)]
 
 
@@ -38,21 +42,21 @@ class _Parameters(Struct, frozen=True, gc=False):
 
 
 class _Input(Struct, Generic[Data], gc=False):
-    name: str
+    name: Name
     shape: _Shape
-    datatype: str
+    datatype: Name
     parameters: _Parameters | None = None
     data: Data = None  # type: ignore[assignment]
 
 
 class _Output(Struct, gc=False):
-    name: str
+    name: Name
     parameters: _Parameters | None = None
 
 
 class _Request(Struct, Generic[Data], gc=False):
     inputs: list[_Input[Data]]
-    id: Annotated[str, msgspec.Meta(max_length=1024)] | None = None
+    id: Name | None = None
     parameters: _Parameters | None = None
     outputs: list[_Output] | None = None
 
@@ -79,7 +83,12 @@ class OipAdapter:
             raise BadRequest(f"{HEADER_LENGTH} is {head}, but the body has only {len(body)} bytes")
         unused: set[str] = set()
         with json_text.refusals():
-            request = _decode(memoryview(body)[:head])
+            try:
+                request = _decode(memoryview(body)[:head])
+            except msgspec.ValidationError as error:
+                if "at most length 2" in str(error):  # msgspec gives this one no place
+                    raise BadRequest("a shape may have at most two dimensions", ("inputs",)) from None
+                raise
             call.notes = request.id, self._wants_binary(request)
             rows = self._rows_of(request.inputs, unused)
             if head < len(body) or any(tensor.data is None for tensor in request.inputs):
@@ -193,18 +202,19 @@ class OipAdapter:
 
 
 def _decode(head: Text) -> _Request[Any]:
-    json_text.check_names(head, ())
-    decoder = _small_decoder if len(head) <= WHOLE_BYTES else _large_decoder
+    if len(head) > WHOLE_BYTES:
+        json_text.check_names(head, ())
+        return _large_decoder.decode(json_text.standard(head))
     try:
-        return decoder.decode(head)
+        return _small_decoder.decode(head)
     except msgspec.DecodeError:
-        return decoder.decode(json_text.standard(head))
+        return _small_decoder.decode(json_text.standard(head))
 
 
 def _check_decodable(inputs: list[_Input[Any]]) -> None:
-    """For the tensors of a long body that cannot be read a piece at a time."""
-    if sum(json_text.value_count(it.data) for it in inputs if isinstance(it.data, Raw)) > 2 * MOST_VALUES:
-        reason = f"lists and context may hold at most {2 * MOST_VALUES:,} values as JSON; send them as binary"
+    texts = [tensor.data for tensor in inputs if isinstance(tensor.data, Raw)]
+    if sum(map(len, texts)) > _MOST_BYTES or sum(map(json_text.value_count, texts)) > _MOST_VALUES:
+        reason = f"as JSON, lists and context may take at most 4 MiB and {_MOST_VALUES:,} values; use binary"
         raise TooLarge(reason, ("inputs",))
 
 

@@ -67,7 +67,7 @@ def _little_endian(at: int, size: int, limit: int) -> int:
 def _half(bits: int) -> float:
     exponent, fraction = (bits >> 10) & 31, bits & 1023
     if exponent == 31:
-        return math.nan if fraction else math.inf
+        return math.nan if fraction else -math.inf if bits >> 15 else math.inf
     size = (1024 + fraction if exponent else fraction) * 2.0 ** (max(exponent, 1) - 25)
     return -size if bits >> 15 else size
 
