@@ -75,6 +75,7 @@ def main() -> int:
         parser.error(f"no such part: {', '.join(unknown)}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.disable()  # the generator's own pauses would count as the service's latency
+    sys.setswitchinterval(0.0002)
     bench, passed = Bench(arguments.work.resolve(), arguments.scale), True
     bench.folder.mkdir(parents=True, exist_ok=True)
     for part in arguments.parts or PARTS:

@@ -2,11 +2,13 @@
 
 import fcntl
 import hashlib
+import io
 import logging
 import os
 import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,6 +25,7 @@ NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, "vocabulary.parquet"})
 _LOCK_FILE = ".lock"
 _LAST_FILE = ".last-version"  # so that a deleted version's number is not given to another model
 _SCRATCH = ".draft-"
+_STRETCH_BYTES = 1 << 18
 
 
 def number_of(version: Path) -> int | None:
@@ -64,6 +67,15 @@ def verify(version: Path) -> Manifest:
     except OSError as error:
         raise ModelError(f"{error.filename or version} cannot be read: {error.strerror}") from None
     return manifest
+
+
+def checksum(file: io.FileIO) -> str:
+    """SHA-256, in short stretches: a server checks new versions on the cores that answer its requests."""
+    digest, buffer = hashlib.sha256(), memoryview(bytearray(_STRETCH_BYTES))
+    while size := file.readinto(buffer):
+        digest.update(buffer[:size])
+        time.sleep(1e-6)  # whoever waits for this core gets it now, not when the time slice ends
+    return digest.hexdigest()
 
 
 def open_active(model_or_version: Path, open_version: Callable[[Path], T]) -> T:
@@ -236,9 +248,8 @@ def _replace(path: Path, text: str) -> None:
 
 
 def _record_of(path: Path) -> FileRecord:
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-        return FileRecord(size=file.tell(), sha256=digest)
+    with path.open("rb", 0) as file:
+        return FileRecord(sha256=checksum(file), size=file.tell())
 
 
 def _sync(path: Path) -> None:

@@ -1,6 +1,5 @@
 """One version in memory, and a watch on the files that it is mapped from."""
 
-import hashlib
 import os
 import weakref
 from dataclasses import dataclass, field
@@ -57,9 +56,9 @@ class MappedFiles:
         try:
             for descriptor, then in self._files.items():
                 if not self.altered() and (now := os.fstat(descriptor)).st_ctime_ns != then.st_ctime_ns:
-                    with open(descriptor, "rb", closefd=False) as file:
+                    with open(descriptor, "rb", 0, closefd=False) as file:
                         file.seek(0)
-                        if hashlib.file_digest(file, "sha256").hexdigest() != self._checksums[descriptor]:
+                        if store.checksum(file) != self._checksums[descriptor]:
                             self._altered = True
                     if not self.altered():
                         self._files[descriptor] = now
