@@ -47,6 +47,7 @@ def write_report(folder: Path) -> Path:
         (folder / "serving.svg").write_text(chart.svg(results["reference"]))
         sections.append(f"![{chart.TITLE}](serving.svg)\n")
     sections += [section(result) for name, result in results.items() if (section := PARTS[name][1])]
+    sections.append(report.interference(results))
     return write_markdown("serving", "\n".join(sections), records.values(), folder=folder)
 
 
@@ -59,8 +60,9 @@ def main() -> None:
         "--work",
         type=Path,
         default=peers_folder() / "serving",
-        help="keeps logs, models and requests (10 GB); delete its `models` and `peers` to retrain",
+        help="keeps logs, models and requests between runs, about 8 GB",
     )
+    parser.add_argument("--retrain", action="store_true", help="drop the kept models, after a change to dcn")
     parser.add_argument("--quick", action="store_true", help="one round of one second")
     parser.add_argument("--scale", type=float, default=1, help="multiplies rows and vocabularies")
     parser.add_argument("--results", type=Path, default=RESULTS)
@@ -74,6 +76,8 @@ def main() -> None:
     bench = Bench(
         work if options.scale == 1 else work / f"scale-{options.scale}", options.scale, options.quick
     )
+    if options.retrain:
+        bench.drop_models()
     for name in options.only:
         started = time.perf_counter()
         result = {"scale": options.scale, "quick": options.quick} | PARTS[name][0](bench)

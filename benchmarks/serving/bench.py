@@ -84,6 +84,10 @@ class Bench:
             (drafts / path.name).rename(path)
         return path
 
+    def drop_models(self) -> None:
+        for name in ("models", "peers"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+
     def log(self, vocabulary: int = VOCABULARY, rows: int | None = None, seed: int = SEED) -> Path:
         """Rows grow with the vocabulary, so that ids have the same long tail at every size."""
         rows, vocabulary = round((rows or vocabulary // 2) * self.scale), round(vocabulary * self.scale)

@@ -40,7 +40,11 @@ class Entry:
         with self.server.awake():
             time.sleep(0.05)  # for the timers that came due while it was frozen
             self._scores(first)
-            self.runs.append(run_load(self.server.port, requests, seconds))
+            used = self.server.cpu_seconds()
+            run = run_load(self.server.port, requests, seconds)
+            # Well under 1 means that something else used the core, or that wrk did not keep it busy.
+            run["core_share"] = round((self.server.cpu_seconds() - used) / run["seconds"], 2)
+            self.runs.append(run)
             self._scores(first)  # waits behind the requests that wrk abandoned
         print(f"{self}: {self.runs[-1]}", file=sys.stderr)
 
@@ -53,7 +57,9 @@ class Entry:
             "layout": self.layout.name,
             "candidates": self.traffic.candidates,
             "context": bool(self.traffic.context),
-            **{figure: round(self.median(figure), 3) for figure in ("rate", "p50_ms", "p99_ms")},
+            **{
+                figure: round(self.median(figure), 3) for figure in ("rate", "p50_ms", "p99_ms", "core_share")
+            },
             "rates": [run["rate"] for run in self.runs],
             "score_gap": self.gap,
         }

@@ -38,6 +38,7 @@ def run_load(port: int, requests: Path, seconds: int, connections: int = CONNECT
         )
     return {
         "rate": round(run["replies"] / run["seconds"], 1),
+        "seconds": run["seconds"],
         "p50_ms": run["p50_ms"],
         "p99_ms": run["p99_ms"],
     }

@@ -78,3 +78,8 @@ def paths(result: dict) -> str:
         "## Other paths\n\ndcn int8 at the reference shape, with a smaller vocabulary. One round. "
         f"`dcn --help` takes {result['help_seconds']:.2f} s.\n\n"
     ) + by_size("Path", rates_of(result, "server"))
+
+
+def interference(results: dict[str, dict]) -> str:
+    shares = [entry["core_share"] for result in results.values() for entry in result.get("entries", ())]
+    return f"While it was timed, each server used at least {min(shares):.0%} of its core.\n" if shares else ""

@@ -128,11 +128,19 @@ class Server:
             self._signal(signal.SIGSTOP)
 
     def private_bytes(self) -> int:
-        """Of all its processes together."""
+        return sum(map(private_bytes, self._processes()))
+
+    def cpu_seconds(self) -> float:
+        threads = (
+            path for pid in self._processes() for path in Path(f"/proc/{pid}/task").glob("*/schedstat")
+        )
+        return sum(int(path.read_text().split()[0]) for path in threads) / 1e9
+
+    def _processes(self) -> list[int]:
         processes = [self._process.pid]
         for pid in processes:
             processes += children(pid)
-        return sum(map(private_bytes, processes))
+        return processes
 
     def _wait_until_ready(self, path: str, deadline: float) -> None:
         while self._process.poll() is None and time.perf_counter() < deadline:
