@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from dcn.compiled import Bytes, Ids, Singles
 from dcn_training import sparse
@@ -13,6 +14,7 @@ from dcn_training.sparse import Clock
 from dcn_training.tables import NO_ROWS, Table, ids_by_field
 
 Gradients = tuple[Ids, Singles]  # of one table: rows, and a gradient for each
+_RANDOM_ROWS = 1024
 
 
 class TableOptimiser:
@@ -23,6 +25,10 @@ class TableOptimiser:
         self._base = table.weights if warm or table.frozen else NO_ROWS
         self.weights = np.zeros((len(table.weights), 2, table.width), np.float32)  # each beside its average
         self.state = np.zeros((len(table.weights), sparse.STATE_COLUMNS), np.float32)
+        if not len(self._base):
+            # From all zeros no gradient would pass a ReLU. The commonest values are enough to start it.
+            common = self.weights[: min(_RANDOM_ROWS, len(table.tallies) or _RANDOM_ROWS), 0]
+            common[:] = 0.01 * torch.randn(common.shape).numpy()
         self._batch: tuple[Any, ...] = ()
 
     def forward(

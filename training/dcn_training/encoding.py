@@ -59,7 +59,7 @@ def encode_log(
     raw_share = RAW_VALUES / len(schema.features) / (found.valid_rows or found.train_rows)
     totals, counts = np.zeros((2, len(schema.label.classes))), np.zeros((len(schema.features), 3), np.int64)
     compared = (*plan.active.manifest.features, *plan.active.manifest.fixed) if plan.active else ()
-    read = dealt = 0
+    dealt = 0
     with progress.bar("encode", "Encoding") as advance:
         for part in source.parts([feature.name for feature in compared]):
             batch, classes = part.batch, labels.classes_of(schema.label, part.batch, part.label_column)
@@ -91,7 +91,7 @@ def encode_log(
                     raw.weights.append(world[shown])
                     encoder.encode(raw.batches[-1], states := np.empty_like(counts))
                     counts += states
-            advance(read := read + batch.rows, part.progress)
+            advance(batch.rows, part.progress)
         train.flush()
         valid.flush()
     if dealt != found.train_rows:

@@ -37,7 +37,7 @@ def survey(source: Source, known: Schema | None, seen: Seen, folder: Path, progr
     classes = LabelCounter(source.plan.label, known.label.task if known else settings.data.task)
     lows, highs = np.full(len(numeric), np.inf), np.full(len(numeric), -np.inf)
     missing = np.zeros(len(features), np.int64)
-    read = train_rows = valid_rows = 0
+    train_rows = valid_rows = 0
     weight = 0.0
     with progress.bar("count", "Counting values") as advance:
         for part in source.parts():
@@ -65,7 +65,7 @@ def survey(source: Source, known: Schema | None, seen: Seen, folder: Path, progr
                 numbers.add(matrix.T)
             train_rows, valid_rows = train_rows + int(train.sum()), valid_rows + int(part.valid.sum())
             weight += float(part.weights[train].sum())
-            advance(read := read + batch.rows, part.progress)
+            advance(batch.rows, part.progress)
         limits = settings.features
         expire_after = (
             limits.expire_after + source.latest_only

@@ -72,14 +72,13 @@ class Loop:
         # Seeded afresh each epoch, so that a resumed run is the run that was interrupted.
         random = np.random.default_rng([recipe.seed, number, self._ranks.rank])
         torch.manual_seed(int(random.integers(2**63)))
-        rate = recipe.learning_rate * recipe.rate_decay ** (number - 1)
-        self._optimiser.begin_epoch(rate, recipe.averaged_steps(number))
+        self._optimiser.begin_epoch(recipe.averaged_steps(number))
         total, rows = 0.0, 0
         with self._progress.bar("train", f"Epoch {number}", summary=False) as advance:
             for block in train.shuffled(recipe.steps, random):
                 total += self._optimiser.step(block, random) * len(block)
                 rows += len(block)
-                advance(rows * self._ranks.size, rows / train.rows)
+                advance(len(block) * self._ranks.size, rows / train.rows)
         if not math.isfinite(total):
             raise DataError("training diverged; try a lower learning_rate")
         return total / rows

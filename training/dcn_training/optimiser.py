@@ -16,7 +16,7 @@ from dcn_training import sparse
 from dcn_training.blocks import Block
 from dcn_training.embeddings import Embeddings
 from dcn_training.ranks import Ranks
-from dcn_training.recipe import Recipe
+from dcn_training.recipe import UNKNOWN_SHARE, Recipe
 from dcn_training.weights import Model
 
 LARGEST_GRADIENT_NORM = 100.0
@@ -43,23 +43,25 @@ class Optimiser:
         self._network = copy.deepcopy(model.network).to(recipe.device).train()
         self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm)
         self._weights, self._gradients = self._flatten()
+        matrices = sum(parameter.numel() for parameter in self._network.parameters() if parameter.ndim > 1)
+        self._matrices = self._weights[:matrices]  # they come first, and only they decay
         self._moments = torch.zeros(2, len(self._gradients), device=recipe.device)
         self._average = torch.zeros_like(self._weights)
         self._adam_step = torch.zeros((), device=recipe.device)
         self._step, self._mass = 0, 0.0  # the average's weights add up to `_mass`
-        self._rate, self._forgetting = recipe.learning_rate, 1.0
+        self._forgetting = 1.0
 
         features = model.schema.features
         self._numeric = [at for at, feature in enumerate(features) if feature.kind == "numeric"]
         # Every feature needs a fitted meaning for missing and for unknown, even if the log has neither.
         self._missing_shares = np.array([[recipe.missing_share(feature)] for feature in features], np.float32)
         self._swap_shares = self._missing_shares + np.array(
-            [[recipe.unknown_share * feature.has_vocabulary] for feature in features], np.float32
+            [[UNKNOWN_SHARE * feature.has_vocabulary] for feature in features], np.float32
         )
 
     def _flatten(self) -> tuple[Tensor, Tensor]:
         """Move the parameters, then batch norm's statistics, into one tensor, so each update is one call."""
-        parameters = list(self._network.parameters())
+        parameters = sorted(self._network.parameters(), key=lambda parameter: parameter.ndim < 2)
         tensors = [*parameters, *(buffer for buffer in self._network.buffers() if buffer.is_floating_point())]
         weights = torch.cat([tensor.detach().ravel() for tensor in tensors])
         for tensor, part in zip(tensors, weights.split([tensor.numel() for tensor in tensors]), strict=True):
@@ -70,13 +72,14 @@ class Optimiser:
             parameter.grad = part.view_as(parameter)
         return weights, gradients
 
-    def begin_epoch(self, learning_rate: float, averaged_steps: float) -> None:
-        self._rate, self._forgetting = learning_rate, 1 / averaged_steps
+    def begin_epoch(self, averaged_steps: float) -> None:
+        self._forgetting = 1 / averaged_steps
 
     def _clock(self) -> sparse.Clock:
         recipe = self._recipe
-        rate = self._rate * recipe.embedding_speed
-        return sparse.Clock(self._step, rate, recipe.prior, recipe.memory_steps, self._forgetting)
+        return sparse.Clock(
+            self._step, recipe.embedding_rate, recipe.prior, recipe.memory_steps, self._forgetting
+        )
 
     def _swaps(self, rows: int, random: np.random.Generator) -> Bytes:
         draws = random.random((len(self._swap_shares), rows), np.float32)
@@ -116,6 +119,7 @@ class Optimiser:
         norm = float(self._gradients.norm())
         if norm > LARGEST_GRADIENT_NORM:
             self._gradients.mul_(LARGEST_GRADIENT_NORM / norm)
+        self._matrices.mul_(1 - self._recipe.weight_decay)
         adam(
             [self._weights[: len(self._gradients)]],
             [self._gradients],
@@ -127,9 +131,8 @@ class Optimiser:
             amsgrad=False,
             beta1=0.9,
             beta2=0.999,
-            lr=self._rate,
-            weight_decay=self._recipe.weight_decay,
-            decoupled_weight_decay=True,
+            lr=self._recipe.learning_rate,
+            weight_decay=0.0,
             eps=1e-8,
             maximize=False,
         )

@@ -14,13 +14,14 @@ from dcn.errors import DataError, ModelError, SettingsError
 from dcn.features import Feature, Kind
 from dcn.files import Log
 from dcn.manifest import Manifest, Reading
+from dcn.names import unknown_name
 from dcn_training import presets
 from dcn_training.inference import infer_columns
+from dcn_training.presets import ROLES
 from dcn_training.progress import Progress
 from dcn_training.settings import DataSettings, Settings
 
 KINDS: tuple[Kind, ...] = ("categorical", "numeric", "multi", "timestamp")
-ROLES = (*KINDS, "ignore")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,12 @@ def make_plan(
     log = Log(files, columns=columns, anchors=[data.label])
     valid_log = Log(valid, columns=columns, anchors=[data.label]) if valid else None
 
+    # A mistyped name must not let a leaking column in. Names that a model already accepts may be gone.
+    for name in changes.data.ignore:
+        if log.find(name) is None and not (
+            active and name in (*active.manifest.names, *active.manifest.accepted)
+        ):
+            raise SettingsError(f"ignore: {unknown_name(name, log.names, 'column')}")
     new: list[str] = []
     if active and not reinfer:
         named = [
@@ -99,6 +106,8 @@ def make_plan(
         data = data.model_copy(update={"ignore": (*data.ignore, *new)})
     with progress.bar("read", "Inferring kinds") as advance:
         data, reasons = infer_columns(log, data, lambda rows: advance(rows, log.progress))
+    if valid_log:
+        valid_log.split = log.split
     reasons |= dict.fromkeys(new, "new since the active version; name its kind, or give --reinfer")
     features = _features(log.names, data)
     progress.show(_table(log.names, data, features, reasons))

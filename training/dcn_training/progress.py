@@ -10,7 +10,7 @@ from rich.progress import BarColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 from rich.text import Text
 
-Advance = Callable[[int, float], None]  # rows done so far, and the share of the phase that they are
+Advance = Callable[[int, float], None]  # rows just done, and the share of the phase that is now done
 
 
 class Progress:
@@ -35,11 +35,12 @@ class Progress:
         """A timed phase with a bar on a terminal, and one line when it ends."""
         columns = TextColumn(title), BarColumn(), TextColumn("{task.description}"), TimeRemainingColumn()
         bars = Bars(*columns, console=self._console, transient=True, disable=not self._console.is_terminal)
-        task, began, status = bars.add_task("", total=1), time.perf_counter(), ""
+        task, began, status, done = bars.add_task("", total=1), time.perf_counter(), "", 0
 
         def advance(rows: int, share: float) -> None:
-            nonlocal status
-            status = f"{rows:,} rows, {rows / (time.perf_counter() - began):,.0f} a second"
+            nonlocal status, done
+            done += rows
+            status = f"{done:,} rows, {done / (time.perf_counter() - began):,.0f} a second"
             bars.update(task, completed=share, description=status)
 
         with self.timed(phase), contextlib.nullcontext() if bars.disable else bars:

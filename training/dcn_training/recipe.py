@@ -10,6 +10,14 @@ from dcn.errors import SettingsError
 from dcn.features import Feature
 from dcn_training.settings import TrainingSettings
 
+EMBEDDING_SPEED = 3.0  # times the network's learning rate
+MEMORY_EPOCHS = 0.2  # under the prior, no embedding row forgets faster than this
+AVERAGED_EPOCHS = 8.0
+DECAY_EPOCHS = 8.0  # the time scale of the network's weight decay
+UNKNOWN_SHARE = 0.02  # of the ids, swapped for the unknown row
+MISSING_SHARE = 0.002
+MOST_ROWS = 30_000_000  # in all epochs together; large logs gain little from more than a few
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -23,24 +31,17 @@ class Recipe:
     seed: int
     device: torch.device
     dtype: torch.dtype
-    embedding_speed: float = 3.0
-    memory: float = 0.0
-    unknown_share: float = 0.05
-    weight_decay: float = 0.0
-    averaged_epochs: float = 1.5
-    rate_decay: float = 1.0
 
     @classmethod
     def of(
         cls, settings: TrainingSettings, rows: int, kept: float, warm: bool, ranks: int, device: torch.device
     ) -> "Recipe":
         batch_size = settings.batch_size or min(max(1 << (rows // 200).bit_length(), 32), 4096)
-        # Batch norm needs two rows in every rank's share of a batch.
-        steps = max(1, min(round(rows / batch_size), rows // (2 * ranks)))
         return cls(
-            steps=steps,
-            epochs=settings.epochs or 40,
-            patience=settings.patience,
+            # Batch norm needs two rows in every rank's share of a batch.
+            steps=max(1, min(round(rows / batch_size), rows // (2 * ranks))),
+            epochs=settings.epochs or min(max(MOST_ROWS // rows, 3), 50),
+            patience=1 if warm else settings.patience,
             learning_rate=settings.learning_rate / (3 if warm else 1),
             prior=settings.embedding_prior / rows,
             logit_shift=-math.log(kept),
@@ -51,16 +52,25 @@ class Recipe:
         )
 
     @property
+    def embedding_rate(self) -> float:
+        return EMBEDDING_SPEED * self.learning_rate
+
+    @property
     def memory_steps(self) -> float:
-        return self.memory * self.steps
+        return MEMORY_EPOCHS * self.steps
+
+    @property
+    def weight_decay(self) -> float:
+        """The share that the network's matrices lose in a step."""
+        return 1 / max(1000, DECAY_EPOCHS * self.steps)
 
     def averaged_steps(self, epoch: int) -> float:
         """How far back the running average reaches. Early on it must not reach the untrained weights."""
-        return max(1.0, self.steps * min(0.3 * epoch, self.averaged_epochs))
+        return max(1.0, self.steps * min(0.3 * epoch, AVERAGED_EPOCHS))
 
     def missing_share(self, feature: Feature) -> float:
         """Values are hidden at random, unless the log itself shows often enough what missing means."""
-        return max(0.0, 0.002 - feature.rates.missing)
+        return max(0.0, MISSING_SHARE - feature.rates.missing)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)

@@ -67,15 +67,19 @@ class Release:
         by_choice = settings.export.precision == "int8"
         if not settings.model.deep:
             return "int8 is for the deep network, and there is none"
-        if self._valid.rows < precision.FEWEST_ROWS and not by_choice:
-            return f"judging int8 takes {precision.FEWEST_ROWS:,} validation rows"
+        judges = self._valid if self._valid.rows >= precision.FEWEST_ROWS else self._learned.rows.train
+        if judges.rows < precision.FEWEST_ROWS and not by_choice:
+            return f"judging int8 takes {precision.FEWEST_ROWS:,} rows"
         export(self._model, trial, self._learned.rows.train.sample(SAMPLE_ROWS).encoded)
         exported = Exported(trial, self._model, self._threads)
         if exported.depends_on_neighbours(self._valid):
             return "in int8 this network's scores would depend on the size of the request"
         scored = exported.score(self._valid)
-        if not by_choice and (objection := precision.objection_to_int8(self._scored, scored)):
-            return objection
+        if not by_choice:
+            own = judges is self._valid
+            pair = (self._scored, scored) if own else (self._exported.score(judges), exported.score(judges))
+            if objection := precision.objection_to_int8(*pair):
+                return objection
         for name in (GRAPH_FILE, TABLES_FILE):
             (trial / name).replace(self.folder / name)
         self._exported, self._scored = exported, scored

@@ -59,10 +59,10 @@ class ModelSettings(Record):
 
 class TrainingSettings(Record):
     epochs: PositiveInt | None = None
-    patience: PositiveInt = 2
+    patience: PositiveInt = 3
     batch_size: Annotated[int, Field(ge=2)] | None = None
     learning_rate: PositiveFloat = 0.003
-    embedding_prior: NonNegativeFloat = 150.0
+    embedding_prior: NonNegativeFloat = 50.0
     sample_negatives: Share = 1.0  # the share of the log's negatives to train on
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
     arithmetic: Literal["auto", "float32", "bfloat16"] = "auto"

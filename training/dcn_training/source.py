@@ -64,11 +64,11 @@ class Source:
         data = plan.settings.data
         if data.time is None or plan.valid_log is not None:
             return cls(plan, features)
-        sample, rows = Reservoir(400_000), 0
+        sample = Reservoir(400_000)
         with progress.bar("read", "Finding the latest rows") as advance:
             for batch in plan.log.batches([data.time]):
                 sample.add(_times(batch, 0))
-                advance(rows := rows + batch.rows, plan.log.progress)
+                advance(batch.rows, plan.log.progress)
         times = np.sort(sample.rows())
         if not len(times) or times[0] == times[-1]:
             raise DataError(f"{data.time!r} has only one time, so there are no latest rows to validate on")

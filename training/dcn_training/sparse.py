@@ -91,7 +91,7 @@ def _catch_up(weights: Singles, state: Singles, row: int, step: int, forgetting:
         return
     state[row, _LAST] = step
     if state[row, _SQUARE] == 0:
-        return  # never touched, so all zeros
+        return  # never touched, so it has learned nothing to average
     shrink = float(state[row, _SHRINK])
     shrunk, faded = math.exp(-shrink * gap), math.exp(-forgetting * gap)
     # The average gains the sum over j of (1 - r) * r ** (gap - j) * q ** j, for r and q as above.
