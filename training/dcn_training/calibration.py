@@ -10,6 +10,7 @@ from dcn_training.blocks import Block
 from dcn_training.weights import Model
 
 CALIBRATION_ROWS = 250_000
+FEWEST_ROWS = 200
 _ROUNDS = 15
 
 
@@ -21,6 +22,8 @@ def calibrate(
     `class_shares` are those of the whole log, if the rows are a random part of it. They are known far
     more exactly than from the held-out labels alone, which matters when clicks are rare.
     """
+    if len(held_out) < FEWEST_ROWS:
+        return None
     chunks = np.array_split(np.arange(len(held_out)), 1 + len(held_out) // 8192)
     logits = np.concatenate([model.logits(held_out.take(rows).encoded) for rows in chunks])
     labels, weights = held_out.labels, held_out.weights.astype(np.float64)
@@ -35,7 +38,7 @@ def calibrate(
     if scale == 1 and not shift.any():
         return None
     model.network.adjust_logits(scale, torch.from_numpy(shift))
-    return f"Calibrated on held-out rows: logits scaled by {scale:.3f}."
+    return "Calibrated on held-out rows" + ("." if scale == 1 else f": logits scaled by {scale:.3f}.")
 
 
 def _losses(logits: Singles, labels: Ids) -> Doubles:

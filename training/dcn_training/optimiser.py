@@ -41,6 +41,7 @@ class Optimiser:
     def __init__(self, model: Model, recipe: Recipe, ranks: Ranks) -> None:
         self._model, self._recipe, self._ranks = model, recipe, ranks
         self._network = copy.deepcopy(model.network).to(recipe.device).train()
+        self._norms = [layer for layer in self._network.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
         self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm)
         self._weights, self._gradients = self._flatten()
         matrices = sum(parameter.numel() for parameter in self._network.parameters() if parameter.ndim > 1)
@@ -102,6 +103,8 @@ class Optimiser:
         numbers_in, labels, weights = (
             torch.from_numpy(array).to(recipe.device) for array in (numbers, block.labels, block.weights)
         )
+        for norm in self._norms:  # the first batches replace the starting guess, which short runs would keep
+            norm.momentum = max(0.1, 1 / self._step)
         with recipe.autocast():
             logits = self._network(embedded, numbers_in)
         loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
