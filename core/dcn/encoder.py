@@ -9,9 +9,21 @@ import numpy as np
 from dcn import values
 from dcn.batch import STRIDE, Batch, slot_of
 from dcn.canonical import INFINITE, NOT_SINGLE, category, key_of, number
-from dcn.compiled import Bytes, Doubles, Ids, Integers, Singles, address_of, compiled, inlined, prefetch
+from dcn.compiled import (
+    Bytes,
+    Doubles,
+    Ids,
+    Integers,
+    Singles,
+    address_of,
+    byte_at,
+    compiled,
+    inlined,
+    prefetch,
+    word_at,
+)
 from dcn.features import FIRST_VALUE_ROW, MISSING_ROW, STEPS, UNKNOWN_ROW, Feature, fields_of
-from dcn.vocabulary import ENTRY_BYTES, home_of, row_of
+from dcn.vocabulary import ENTRY_BYTES, home_of
 
 # The columns of the counts: how many rows of each feature were in that state.
 MISSING, UNKNOWN, OUT_OF_RANGE = range(3)
@@ -20,7 +32,7 @@ MISSING, UNKNOWN, OUT_OF_RANGE = range(3)
 _COLUMN, _ID, _FIRST_ROW, _SALT, _BUCKETS, _NUMBER, _KNOTS = range(7)
 _LOW, _HIGH, _CENTRE, _SPREAD, _FIRST_KNOT = range(5)
 
-_CHUNK = 64  # rows hashed before any is looked up, so that their cache misses overlap
+_CHUNK = 128  # rows hashed before any is looked up, so that their cache misses overlap
 _LARGEST_SCALED = 10.0
 
 
@@ -148,20 +160,43 @@ def squash(real: float, centre: float, spread: float) -> float:
 
 
 @inlined
-def _value_row(index: Integers, key: int, buckets: int) -> int:
+def _value_row(table: int, entries: int, key: int, buckets: int) -> int:
+    """`vocabulary.row_of` by address, since passing the array would count references for every value."""
     if key == 0:
         return MISSING_ROW
-    return FIRST_VALUE_ROW + home_of(key, buckets) if buckets else row_of(index, key)
+    if buckets:
+        return FIRST_VALUE_ROW + home_of(key, buckets)
+    entry, end = table + ENTRY_BYTES * home_of(key, entries), table + ENTRY_BYTES * entries
+    if entry + ENTRY_BYTES < end:  # a value is often one past its home, which a branch would not foresee
+        entry += ENTRY_BYTES * (word_at(entry + ENTRY_BYTES) == key)
+    while word_at(entry) != key:
+        if not word_at(entry):
+            return UNKNOWN_ROW
+        entry = entry + ENTRY_BYTES if entry + ENTRY_BYTES < end else table
+    return word_at(entry + 8)
 
 
 @inlined
-def _step_row(scaled: float, scalings: Doubles, at: int, knots: int) -> int:
+def _step_row(scaled: float, knots: Doubles) -> int:
     below = 0
-    for knot in range(1, knots - 1):  # counting beats a binary search, whose branches cannot be predicted
-        below += scalings[at, _FIRST_KNOT + knot] <= scaled
-    left, right = scalings[at, _FIRST_KNOT + below], scalings[at, _FIRST_KNOT + below + 1]
+    for knot in range(1, len(knots) - 1):  # a binary search's branches could not be predicted
+        below += knots[knot] <= scaled
+    left, right = knots[below], knots[below + 1]
     share = min(max((scaled - left) / (right - left), 0.0), 1.0) if right > left else 0.0
     return 1 + below * STEPS + int(share * STEPS + 0.5)
+
+
+@inlined
+def _cell_in(arrays: tuple[int, int, int], slot: int) -> tuple[int, int, int]:
+    """A slot's one cell, its tag and its value. The tag is NOT_SINGLE if it has more. Slot -1 is empty."""
+    if slot < 0:
+        return 0, 0, 0
+    offsets, tags, cells = arrays
+    cell = word_at(offsets + 8 * slot)
+    count = word_at(offsets + 8 * slot + 8) - cell
+    if count == 1:
+        return cell, byte_at(tags + cell), word_at(cells + 8 * cell)
+    return cell, NOT_SINGLE if count else 0, 0
 
 
 @compiled
@@ -183,7 +218,9 @@ def _encode(
     counts: Integers,
 ) -> tuple[int, int, int, int]:
     """Fill `ids`, `numbers` and `counts`, or stop at a fault and give its column, row and cell."""
-    rows, base, table = len(ids), address_of(text), address_of(index)
+    rows, base, table, entries = len(ids), address_of(text), address_of(index), len(index)
+    arrays = address_of(offsets), address_of(tags), address_of(cells)
+    scratch_at, stable_at = address_of(scratch), address_of(stable)
     keys = np.empty((len(plan), _CHUNK), np.int64)
     varies = np.empty(len(plan), np.bool_)
     for at in range(len(plan)):
@@ -194,35 +231,40 @@ def _encode(
         for at in range(len(plan)):
             column, place, target = plan[at, _COLUMN], plan[at, _ID], plan[at, _NUMBER]
             salt, first_row, knots = plan[at, _SALT], plan[at, _FIRST_ROW], plan[at, _KNOTS]
-            missing = outside = 0
-            for row in range(first, min(first + _CHUNK, rows) if varies[at] else 1):
-                tag = value = cell = 0
-                if column < len(layout):
-                    slot = slot_of(layout, column, row)
-                    cell = offsets[slot]
-                    if offsets[slot + 1] - cell > 1:
-                        return NOT_SINGLE, column, row, cell
-                    if offsets[slot + 1] > cell:
-                        tag, value = tags[cell], cells[cell]
-                if target < 0:
-                    start, length = category(tag, value, base, address_of(scratch), address_of(stable))
+            size = min(_CHUNK, rows - first) if varies[at] else int(first == 0)
+            slot, stride = -1, 0
+            if column < len(layout):
+                slot, stride = slot_of(layout, column, first), layout[column, STRIDE]
+            if target < 0:
+                for step in range(size):
+                    cell, tag, value = _cell_in(arrays, slot + step * stride)
+                    start, length = (0, tag) if tag < 0 else category(tag, value, base, scratch_at, stable_at)
                     if length < 0:
-                        return length, column, row, cell
-                    key = keys[at, row - first] = key_of(start, length, salt) if length else 0
-                    prefetch(table + ENTRY_BYTES * home_of(key, len(index)))
-                    continue
-                real, fault = number(tag, value, base)
+                        return length, column, first + step, cell
+                    keys[at, step] = key_of(start, length, salt) if length else 0
+                for step in range(size):
+                    entry = table + ENTRY_BYTES * home_of(keys[at, step], entries)
+                    prefetch(entry)
+                    prefetch(entry + ENTRY_BYTES)
+                continue
+            low, high = scalings[at, _LOW], scalings[at, _HIGH]
+            centre, spread = scalings[at, _CENTRE], scalings[at, _SPREAD]
+            edges = scalings[at, _FIRST_KNOT : _FIRST_KNOT + knots]
+            missing = outside = 0
+            for row in range(first, first + size):
+                cell, tag, value = _cell_in(arrays, slot + (row - first) * stride)
+                real, fault = (0.0, tag) if tag < 0 else number(tag, value, base)
                 if fault or (math.isinf(real) and not allow_infinity):
                     return fault or INFINITE, column, row, cell
                 if math.isnan(real):
                     missing += 1
                     numbers[row, target], step = math.nan, MISSING_ROW
                 else:
-                    held = min(max(real, scalings[at, _LOW]), scalings[at, _HIGH])
+                    held = min(max(real, low), high)
                     outside += held != real
-                    scaled = squash(held, scalings[at, _CENTRE], scalings[at, _SPREAD])
+                    scaled = squash(held, centre, spread)
                     numbers[row, target] = min(max(scaled, -_LARGEST_SCALED), _LARGEST_SCALED)
-                    step = _step_row(scaled, scalings, at, knots) if knots else 0
+                    step = _step_row(scaled, edges) if knots else 0
                 if knots:
                     ids[row, place] = first_row + step
             counts[column, MISSING] += missing
@@ -231,9 +273,9 @@ def _encode(
             if plan[at, _NUMBER] < 0:
                 place, first_row, buckets = plan[at, _ID], plan[at, _FIRST_ROW], plan[at, _BUCKETS]
                 missing = unknown = 0
-                for row in range(first, min(first + _CHUNK, rows) if varies[at] else 1):
-                    found = _value_row(index, keys[at, row - first], buckets)
-                    ids[row, place] = first_row + found
+                for step in range(min(_CHUNK, rows - first) if varies[at] else int(first == 0)):
+                    found = _value_row(table, entries, keys[at, step], buckets)
+                    ids[first + step, place] = first_row + found
                     missing, unknown = missing + (found == MISSING_ROW), unknown + (found == UNKNOWN_ROW)
                 counts[plan[at, _COLUMN], MISSING] += missing
                 counts[plan[at, _COLUMN], UNKNOWN] += unknown
@@ -260,7 +302,7 @@ def _list_ids(
     for row in range(len(offsets) - 1):
         any_unknown = False
         for position in range(offsets[row], offsets[row + 1]):
-            found = _value_row(index, keys[position], buckets)
+            found = _value_row(address_of(index), len(index), keys[position], buckets)
             ids[count], any_unknown = first_row + found, any_unknown or found == UNKNOWN_ROW
             count += 1
         if count == ends[row]:

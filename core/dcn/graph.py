@@ -7,12 +7,14 @@ from typing import Any
 import numpy as np
 import onnxruntime
 
-from dcn.compiled import Ids, Integers, Singles, compiled
+from dcn.compiled import Ids, Integers, Singles, address_of, compiled, prefetch
 from dcn.encoder import Encoded
 from dcn.errors import ModelError
 from dcn.features import Feature
+from dcn.manifest import TABLES_FILE
 
 BLOCK_ROWS = 256  # a block's activations stay in a core's own cache
+CACHED_BYTES = 1 << 19  # a smaller table stays there too
 PADDING = -1  # in a list of ids: the last row of its table, which is all zeros
 
 
@@ -27,7 +29,8 @@ def sides_of(features: Sequence[Feature]) -> dict[str, list[int]]:
 class Graph:
     """Its inputs are `<side>_ids`, `<side>_numbers` and `<side>_list_<i>`, as far as a side has any."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
+    def __init__(self, path: Path, threads: int = 1, id_count: int = 0) -> None:
+        """Given how many ids there are, their rows of a large table are prefetched."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -35,6 +38,10 @@ class Graph:
         options.log_severity_level = 3
         onnxruntime.disable_telemetry_events()
         try:
+            self._table = _large_table(path, id_count)
+            if self._table is not None:  # onnxruntime is to read it at the addresses that are prefetched
+                self._shared = onnxruntime.OrtValue.ortvalue_from_numpy(self._table)
+                options.add_initializer(f"table_{self._table.shape[1]}", self._shared)
             self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         except Exception as error:  # onnxruntime's errors share no narrower base
             raise ModelError(f"{path} cannot be loaded: {error}") from None
@@ -46,12 +53,36 @@ class Graph:
             for side, encoded in sides.items():
                 first, stop = (start, min(start + BLOCK_ROWS, rows)) if len(encoded.ids) == rows else (0, 1)
                 if encoded.ids.size:
-                    feed[side + "_ids"] = encoded.ids[first:stop]
+                    feed[side + "_ids"] = ids = encoded.ids[first:stop]
+                    if self._table is not None:
+                        _prefetch_rows(self._table, ids)
                 if encoded.numbers.size:
                     feed[side + "_numbers"] = encoded.numbers[first:stop]
                 for at, ragged in enumerate(encoded.lists):
                     feed[f"{side}_list_{at}"] = _padded(ragged.ids, ragged.offsets[first : stop + 1])
             yield self._session.run(["logits"], feed)[0]
+
+
+def _large_table(graph: Path, id_count: int) -> Singles | None:
+    """The embeddings, if they outgrow the cache and all have one width, so that an id is its row."""
+    path = graph.with_name(TABLES_FILE)
+    if not id_count or graph.read_bytes().count(TABLES_FILE.encode()) != 1:
+        return None
+    width, spare = divmod(path.stat().st_size, 4 * (id_count + 1))
+    if spare or 4 * width * id_count < CACHED_BYTES:
+        return None
+    return np.asarray(np.memmap(path, np.float32, "r", shape=(id_count + 1, width)))
+
+
+@compiled
+def _prefetch_rows(table: Singles, ids: Ids) -> None:
+    """onnxruntime's gather waits for one row after another. Asked for together, they arrive together."""
+    base, size = address_of(table), 4 * table.shape[1]
+    for row in ids.flat:
+        start = base + size * row
+        for offset in range(0, size, 64):
+            prefetch(start + offset)
+        prefetch(start + size - 1)
 
 
 @compiled
