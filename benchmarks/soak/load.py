@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -69,8 +70,11 @@ class Load:
         return [reply for reply in self.replies if start <= reply.sent < stop]
 
     @property
-    def failures(self) -> int:
-        return self.refused + self.unsent + sum(reply.status != 200 for reply in self.replies)
+    def failures(self) -> dict[str, int]:
+        """By kind. Empty if every request got a 200."""
+        failed = (reply.status for reply in self.replies if reply.status != 200)
+        kinds = Counter("lost" if status == LOST else f"status {status}" for status in failed)
+        return dict(kinds + Counter(refused=self.refused, unsent=self.unsent))
 
     def connect(self, *, send: bool) -> None:
         task = asyncio.create_task(self._connect(send))

@@ -5,6 +5,7 @@ import itertools
 import multiprocessing
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -145,7 +146,7 @@ def trainers(folder: Path, log: Path, kills: int) -> Outcome:
         run = subprocess.run(
             [*private, script, small, *command(small / "ads")], capture_output=True, text=True
         )
-        clear = "No space left" in run.stderr and "Traceback" not in run.stderr
+        clear = bool(re.search("No space left|disk full", run.stderr)) and "Traceback" not in run.stderr
         checks["a full disk is a clear error, and leaves nothing"] = clear and run.stdout.split() == ["1"]
     else:
         figures["a real full disk"] = "not tried, since no file system can be mounted here"

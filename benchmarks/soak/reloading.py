@@ -65,7 +65,7 @@ def swaps(server: Server, shelf: Shelf, count: int, rate: float, quiet_seconds: 
         "seconds": round(swapped - swapping, 1),
         "requests a second": round(len(during) / (swapped - swapping)),
         "requests": len(load.replies),
-        "failed": load.failures,
+        "failed": load.failures or 0,
         "wrong scores": len(shelf.wrong(load.replies)),
         "p99 while swapping, ms": percentile_ms(during, 99),
         "p99 when quiet, ms": percentile_ms(quiet, 99),
@@ -139,7 +139,7 @@ def faults(server: Server, shelf: Shelf, rate: float) -> Outcome:
         await_version(server, number - 1)
         await_replies(load)
     refusals = server.metric("dcn_reloads_total", result="refused")
-    figures = {"requests": len(load.replies), "failed": load.failures, "refusals counted": int(refusals)}
+    figures = {"requests": len(load.replies), "failed": load.failures or 0, "refusals counted": int(refusals)}
     checks = {
         "no request fails": not load.failures,
         "a damaged version takes no traffic until it is whole": held_back,
@@ -169,7 +169,7 @@ def tampering(server: Server, shelf: Shelf, rate: float, first: int) -> Outcome:
             clean &= versions_in(after) == {good} and all(reply.status == 200 for reply in after)
     figures = {
         "requests": len(load.replies),
-        "failed": load.failures,
+        "failed": load.failures or 0,
         "altered scores, from requests under way": len(shelf.wrong(load.replies)),
         "altered scores, from requests sent 2 ms later or more": late,
         "workers replaced": int(server.metric("dcn_worker_restarts_total")),

@@ -179,7 +179,8 @@ def _writing(model: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise ModelError(f"{model} could not be written to: {error}") from None
+        hint = "" if error.errno else ". Is the disk full?"  # NumPy reports a short write with no cause
+        raise ModelError(f"{model} could not be written to: {error}{hint}") from None
 
 
 @contextmanager
