@@ -17,9 +17,11 @@ from benchmarks.serving.peers.encoding import Encoding
 from benchmarks.serving.service import checked_entry, serving
 from benchmarks.serving.traffic import BODIES, COLUMNS, INSTANCES, Traffic, rows_of
 from dcn import Predictor
-from dcn.graph import Graph
-from dcn.manifest import GRAPH_FILE
+from dcn.encoder import Encoder
+from dcn.graph import Graph, large_table
+from dcn.manifest import GRAPH_FILE, Manifest
 from dcn.tables import table_batches
+from dcn.vocabulary import load_index
 
 PREDICT_ROWS = 5_000_000
 
@@ -43,11 +45,13 @@ def slices_of(traffic: Traffic) -> list:
 
 
 def bare_rate(model: Model, traffic: Traffic) -> float:
-    predictor, graph = Predictor.load(model.path), Graph(model.version / GRAPH_FILE)
+    manifest = Manifest.read(model.version)
+    encoder = Encoder(manifest.features, load_index(model.version), fills=manifest.fills)
+    graph = Graph(model.version / GRAPH_FILE, table=large_table(model.version, manifest))
     batches = [
-        next(iter(table_batches(rows, predictor.names, (), None))) for rows in slices_of(traffic)[:1000]
+        next(iter(table_batches(rows, manifest.names, (), None))) for rows in slices_of(traffic)[:1000]
     ]
-    inputs = [{"candidate": predictor.encoder.encode(batch)} for batch in batches]
+    inputs = [{"candidate": encoder.encode(batch)} for batch in batches]
     return calls_a_second(lambda sides: list(graph.logits(sides, traffic.candidates)), inputs)
 
 

@@ -30,7 +30,7 @@ MISSING, UNKNOWN, OUT_OF_RANGE = range(3)
 
 # The columns of the plan that the compiled loop follows, one row for each category or number.
 _COLUMN, _ID, _FIRST_ROW, _SALT, _BUCKETS, _NUMBER, _KNOTS = range(7)
-_LOW, _HIGH, _CENTRE, _SPREAD, _FIRST_KNOT = range(5)
+_LOW, _HIGH, _CENTRE, _SPREAD, _FILL, _FIRST_KNOT = range(6)
 
 _CHUNK = 128  # rows hashed before any is looked up, so that their cache misses overlap
 _LARGEST_SCALED = 10.0
@@ -47,7 +47,7 @@ class Ragged:
 @dataclass(slots=True)
 class Encoded:
     ids: Ids  # a column for each single-valued field
-    numbers: Singles  # a column for each numeric feature, NaN where missing
+    numbers: Singles  # a column for each numeric feature, NaN where missing unless the encoder has `fills`
     lists: list[Ragged]  # one for each multi-valued field
 
 
@@ -55,7 +55,11 @@ class Encoder:
     """Encodes the `chosen` features, or all. Feature `i` is column `i`; those past the last are absent."""
 
     def __init__(
-        self, features: Sequence[Feature], index: Integers, chosen: Sequence[int] | None = None
+        self,
+        features: Sequence[Feature],
+        index: Integers,
+        chosen: Sequence[int] | None = None,
+        fills: Sequence[float] | None = None,
     ) -> None:
         self._features, self._index = features, index
         self._chosen = list(range(len(features)) if chosen is None else chosen)
@@ -81,7 +85,8 @@ class Encoder:
             if scaling:
                 self._plan[at, _NUMBER:] = numeric.index(column), len(scaling.knots)
                 knots = [squash(knot, scaling.centre, scaling.spread) for knot in scaling.knots]
-                row = [scaling.low, scaling.high, scaling.centre, scaling.spread, *knots]
+                fill = fills[sum(other.kind == "numeric" for other in features[:column])] if fills else np.nan
+                row = [scaling.low, scaling.high, scaling.centre, scaling.spread, fill, *knots]
                 self._scalings[at, : len(row)] = row
 
     def varies(self, batch: Batch) -> bool:
@@ -258,7 +263,7 @@ def _encode(
                     return fault or INFINITE, column, row, cell
                 if math.isnan(real):
                     missing += 1
-                    numbers[row, target], step = math.nan, MISSING_ROW
+                    numbers[row, target], step = scalings[at, _FILL], MISSING_ROW
                 else:
                     held = min(max(real, low), high)
                     outside += held != real

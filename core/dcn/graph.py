@@ -6,12 +6,15 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
+from numpy.typing import NDArray
 
 from dcn.compiled import Ids, Integers, Singles, address_of, compiled, prefetch
 from dcn.encoder import Encoded
 from dcn.errors import ModelError
 from dcn.features import Feature
-from dcn.manifest import TABLES_FILE
+from dcn.manifest import TABLES_FILE, Manifest
+
+Table = NDArray[Any]
 
 BLOCK_ROWS = 256  # a block's activations stay in a core's own cache
 CACHED_BYTES = 1 << 19  # a smaller table stays there too
@@ -29,16 +32,16 @@ def sides_of(features: Sequence[Feature]) -> dict[str, list[int]]:
 class Graph:
     """Its inputs are `<side>_ids`, `<side>_numbers` and `<side>_list_<i>`, as far as a side has any."""
 
-    def __init__(self, path: Path, threads: int = 1, id_count: int = 0) -> None:
-        """Given how many ids there are, their rows of a large table are prefetched."""
+    def __init__(self, path: Path, threads: int = 1, table: Table | None = None) -> None:
+        """Given its `large_table`, the rows that a block needs are prefetched."""
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         options.enable_mem_pattern = False  # it would keep one plan for every shape ever seen
         options.log_severity_level = 3
         onnxruntime.disable_telemetry_events()
+        self._table = table
         try:
-            self._table = _large_table(path, id_count)
             if self._table is not None:  # onnxruntime is to read it at the addresses that are prefetched
                 self._shared = onnxruntime.OrtValue.ortvalue_from_numpy(self._table)
                 options.add_initializer(f"table_{self._table.shape[1]}", self._shared)
@@ -63,21 +66,19 @@ class Graph:
             yield self._session.run(["logits"], feed)[0]
 
 
-def _large_table(graph: Path, id_count: int) -> Singles | None:
-    """The embeddings, if they outgrow the cache and all have one width, so that an id is its row."""
-    path = graph.with_name(TABLES_FILE)
-    if not id_count or graph.read_bytes().count(TABLES_FILE.encode()) != 1:
+def large_table(version: Path, manifest: Manifest) -> Table | None:
+    """The embeddings, mapped, if they are one table that outgrows the cache."""
+    path = version / TABLES_FILE
+    if manifest.table_width is None or path.stat().st_size < CACHED_BYTES:
         return None
-    width, spare = divmod(path.stat().st_size, 4 * (id_count + 1))
-    if spare or 4 * width * id_count < CACHED_BYTES:
-        return None
-    return np.asarray(np.memmap(path, np.float32, "r", shape=(id_count + 1, width)))
+    element = np.uint8 if manifest.precision == "int8" else np.float32
+    return np.asarray(np.memmap(path, element, "r")).reshape(-1, manifest.table_width)
 
 
 @compiled
-def _prefetch_rows(table: Singles, ids: Ids) -> None:
+def _prefetch_rows(table: Table, ids: Ids) -> None:
     """onnxruntime's gather waits for one row after another. Asked for together, they arrive together."""
-    base, size = address_of(table), 4 * table.shape[1]
+    base, size = address_of(table), table.itemsize * table.shape[1]
     for row in ids.flat:
         start = base + size * row
         for offset in range(0, size, 64):

@@ -74,6 +74,8 @@ class Manifest(Record):
     reading: Reading = Reading()
     settings: dict[str, Any]
     precision: Literal["float32", "int8"]
+    fills: tuple[float, ...]  # for each numeric feature, the scaled number that stands for missing
+    table_width: int | None  # of the embeddings, if all share one table in which an id is its row
     metrics: dict[str, float]  # of the exported model, on the validation rows
     history: History
     example: dict[str, Any]  # a valid request

@@ -15,8 +15,7 @@ from dcn.batch import PRESENT, Batch
 from dcn.compiled import Doubles, Integers, Singles, compiled
 from dcn.encoder import Encoder
 from dcn.errors import ModelError
-from dcn.features import fields_of
-from dcn.graph import Graph, sides_of
+from dcn.graph import Graph, large_table, sides_of
 from dcn.manifest import GRAPH_FILE, Manifest
 from dcn.requests import RequestReader
 from dcn.vocabulary import load_index
@@ -39,8 +38,11 @@ class Predictor:
         self.path, self.manifest, self.names = path, manifest, manifest.names
         features = (*manifest.features, *manifest.fixed)
         self._index = load_index(path)
-        self._graph = Graph(path / GRAPH_FILE, threads, sum(field.rows for field in fields_of(features)))
-        self._encoders = {side: Encoder(features, self._index, at) for side, at in sides_of(features).items()}
+        self._graph = Graph(path / GRAPH_FILE, threads, large_table(path, manifest))
+        self._encoders = {
+            side: Encoder(features, self._index, at, manifest.fills)
+            for side, at in sides_of(features).items()
+        }
         self._counts_shape = len(features), 3
         self._required = [at for at, feature in enumerate(manifest.features) if not feature.ever_missing]
         self._outputs = 1 if manifest.label.task == "binary" else len(manifest.label.classes)

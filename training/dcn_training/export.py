@@ -12,20 +12,18 @@ from onnx import TensorProto
 from torch import Tensor
 
 from dcn import packing
-from dcn.compiled import Singles
 from dcn.encoder import Encoded, Encoder
 from dcn.features import MISSING_ROW
 from dcn.graph import PADDING, sides_of
 from dcn.manifest import GRAPH_FILE, TABLES_FILE
 from dcn_training.network import DeepLayer, Network
-from dcn_training.nodes import Builder, Node, Stacked
+from dcn_training.nodes import MIDDLE, Builder, Node, Stacked
 from dcn_training.quantise import HEADROOM, integer_network, quantise, steps_for
 from dcn_training.tables import embed
 from dcn_training.weights import Model
 
 _ALIGNMENT = 1 << 16  # onnxruntime maps external data only from a page boundary
 _CHUNK_ROWS = 1 << 18
-_LIST_GRID = 128  # sums of up to 1,000 multiples of 1/128 step are exact, so padding cannot change a bit
 
 
 def fix_features(model: Model, fixed: Mapping[str, Any]) -> Model:
@@ -53,10 +51,11 @@ def by_side(model: Model, encoded: Encoded) -> dict[str, Encoded]:
     fields = [table.field for table in model.tables]
     singles, lists = ([f.feature for f in fields if f.is_list == kind] for kind in (False, True))
     numeric = [at for at, feature in enumerate(model.schema.features) if feature.kind == "numeric"]
+    numbers = np.where(np.isnan(encoded.numbers), model.network.fill.numpy(force=True), encoded.numbers)
     return {
         side: Encoded(
             encoded.ids.compress(np.isin(singles, chosen), axis=1),
-            encoded.numbers.compress(np.isin(numeric, chosen), axis=1),
+            numbers.compress(np.isin(numeric, chosen), axis=1),
             [ragged for ragged, feature in zip(encoded.lists, lists, strict=True) if feature in chosen],
         )
         for side, chosen in sides_of(model.schema.features).items()
@@ -69,13 +68,13 @@ def export(model: Model, folder: Path, sample: Encoded | None = None) -> None:
     network, builder = copy.deepcopy(model.network).eval(), Builder()
     x0_sample = None if sample is None else network.stack(*model.inputs(sample))
     steps = torch.ones(network.width)
-    if x0_sample is not None and not network.stacked:
-        # Tables are stored in units of their int8 steps, which cover every row, however rare.
+    if x0_sample is not None:
+        # A column's range covers every row of its table, however rare.
         tables = [torch.from_numpy(np.maximum(vectors.max(0), -vectors.min(0))) for vectors in model.vectors]
         numbers = x0_sample[:, network.width - len(network.fill) :].abs().amax(0)
         steps = steps_for(torch.cat([*tables, torch.maximum(numbers * HEADROOM, network.fill.abs())]), 127)
     with (folder / TABLES_FILE).open("wb") as file:
-        x0, order = _Inputs(builder, model, steps, file, exact_lists=sample is not None).stacked()
+        x0, order = _Inputs(builder, model, steps, file, rounded=sample is not None).stacked()
     network.reorder(order)
     logits = _logits(network, x0, None if x0_sample is None else x0_sample[:, order])
     onnx.save(builder.model(logits, network.combination.out_features), folder / GRAPH_FILE)
@@ -98,7 +97,8 @@ def _logits(network: Network, x0: Stacked, sample: Tensor | None) -> Node:
         if network.stacked:
             sample = network.cross(sample)
             steps = steps_for(sample.abs().amax(0) * HEADROOM, 127)
-            x0 = Stacked([hidden * (1 / steps)], [network.width], steps)
+            x0 = Stacked([builder.to_bytes(hidden * (1 / steps))], [network.width], steps)
+        assert x0.steps is not None
         hidden = integer_network(x0, quantise(layers, sample, x0.steps))
     return hidden @ deep_head + logits
 
@@ -106,10 +106,8 @@ def _logits(network: Network, x0: Stacked, sample: Tensor | None) -> Node:
 class _Inputs:
     """From the graph's inputs to the stacked input. Fields of one width share one table."""
 
-    def __init__(
-        self, builder: Builder, model: Model, steps: Tensor, file: BinaryIO, exact_lists: bool
-    ) -> None:
-        self._builder, self._model, self._steps = builder, model, steps
+    def __init__(self, builder: Builder, model: Model, steps: Tensor, file: BinaryIO, rounded: bool) -> None:
+        self._builder, self._model, self._steps, self._rounded = builder, model, steps, rounded
         self._fields = [table.field for table in model.tables]
         self._widths = [table.width for table in model.tables]
         *self._columns, self._number_columns = torch.arange(len(steps)).split(
@@ -118,21 +116,22 @@ class _Inputs:
         self._tables: dict[int, Node] = {}
         self._shifts: dict[int, int] = {}  # from a field's ids to the rows of its table
         for width in dict.fromkeys(self._widths):
-            self._tables[width] = self._write_table(width, file, exact_lists)
+            self._tables[width] = self._write_table(width, file)
 
-    def _write_table(self, width: int, file: BinaryIO, exact_lists: bool) -> Node:
+    def _write_table(self, width: int, file: BinaryIO) -> Node:
         file.write(bytes(-file.tell() % _ALIGNMENT))
-        offset, rows = file.tell(), 0
+        offset, rows, element = file.tell(), 0, np.dtype(np.uint8 if self._rounded else "<f4")
         for at in (at for at, own in enumerate(self._widths) if own == width):
             field, vectors = self._fields[at], self._model.vectors[at]
             self._shifts[at], rows = rows - field.first_row, rows + field.rows
             for first in range(0, len(vectors), _CHUNK_ROWS):
-                chunk: Singles = vectors[first : first + _CHUNK_ROWS] / self._steps[self._columns[at]].numpy()
-                if field.is_list and exact_lists:
-                    chunk = np.rint(chunk * _LIST_GRID) / _LIST_GRID
-                file.write(np.ascontiguousarray(chunk, "<f4").data)
-        file.write(bytes(4 * width))  # the row that pads lists
-        table = TensorProto(name=f"table_{width}", data_type=TensorProto.FLOAT, dims=[rows + 1, width])
+                chunk = vectors[first : first + _CHUNK_ROWS]
+                if self._rounded:
+                    chunk = np.rint(chunk / self._steps[self._columns[at]].numpy()) + MIDDLE
+                file.write(np.ascontiguousarray(chunk, element).data)
+        file.write(bytes(element.itemsize * width))  # the row that pads lists
+        kind = onnx.helper.np_dtype_to_tensor_dtype(element)
+        table = TensorProto(name=f"table_{width}", data_type=kind, dims=[rows + 1, width])
         table.data_location = TensorProto.EXTERNAL
         for key, value in {"location": TABLES_FILE, "offset": offset, "length": file.tell() - offset}.items():
             table.external_data.add(key=key, value=str(value))
@@ -151,7 +150,9 @@ class _Inputs:
             parts.append(self._builder.concat([node for node, _ in pieces]))
             orders.append(torch.cat([columns for _, columns in pieces]))
         order = torch.cat(orders)
-        return Stacked(parts, [len(columns) for columns in orders], self._steps[order]), order
+        return Stacked(
+            parts, [len(columns) for columns in orders], self._steps[order] if self._rounded else None
+        ), order
 
     def _singles(self, side: str, fields: Sequence[int]) -> list[tuple[Node, Tensor]]:
         if not fields:
@@ -175,11 +176,12 @@ class _Inputs:
         real = builder.op("Greater", ids, np.int32(PADDING))
         if self._shifts[at]:
             ids = builder.op("Where", real, ids + np.int32(self._shifts[at]), ids)
-        total = builder.op(
-            "ReduceSum", builder.op("Gather", self._tables[self._widths[at]], ids), across, keepdims=0
-        )
+        # Sums of bytes are exact in any order, so in int8 the padding cannot change a bit.
+        rows = builder.op("Gather", self._tables[self._widths[at]], ids)
+        total = builder.op("ReduceSum", builder.op("Cast", rows, to=TensorProto.FLOAT), across, keepdims=0)
         count = builder.op("ReduceSum", builder.op("Cast", real, to=TensorProto.FLOAT), across)
-        return builder.op("Div", total, count), self._columns[at]
+        mean = builder.op("Div", total, count)
+        return builder.to_bytes(mean, zero=0) if self._rounded else mean, self._columns[at]
 
     def _numbers(self, side: str, chosen: Sequence[int]) -> list[tuple[Node, Tensor]]:
         numeric = [at for at, feature in enumerate(self._model.schema.features) if feature.kind == "numeric"]
@@ -187,6 +189,6 @@ class _Inputs:
             return []
         builder, columns = self._builder, self._number_columns[places]
         numbers = builder.input(f"{side}_numbers", TensorProto.FLOAT, [f"{side}_rows", len(places)])
-        filled = builder.op("Where", builder.op("IsNaN", numbers), self._model.network.fill[places], numbers)
-        steps = self._steps[columns]
-        return [(filled if bool((steps == 1).all()) else filled * (1 / steps), columns)]
+        return [
+            (builder.to_bytes(numbers * (1 / self._steps[columns])) if self._rounded else numbers, columns)
+        ]

@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 from torch import Tensor
 
 OPSET, IR_VERSION = 18, 9
+MIDDLE = 128  # the byte that stands for zero in a signed input
 
 
 class Builder:
@@ -52,6 +53,9 @@ class Builder:
 
     def split(self, x: "Node", sizes: list[int], axis: int, /) -> list["Node"]:
         return self.emit("Split", [x, np.array(sizes)], len(sizes), {"axis": axis})
+
+    def to_bytes(self, x: "Node", zero: int = MIDDLE) -> "Node":
+        return self.op("QuantizeLinear", x, np.float32(1), np.uint8(zero))
 
     def concat(self, parts: Sequence["Node"]) -> "Node":
         return parts[0] if len(parts) == 1 else self.op("Concat", *parts, axis=1)
@@ -101,29 +105,36 @@ class Product(Node):
 
 
 class Stacked(Node):
-    """The stacked input as the candidates' columns and the context's, each column in units of its `step`.
+    """The stacked input as the candidates' columns and the context's.
 
-    A product takes the two apart, so the context's share of it is worked out once a request.
+    A product takes the two apart, so the context's share of it is worked out once a request. If there
+    are `steps`, the parts are bytes, and each column counts in its own step from `MIDDLE`.
     """
 
-    def __init__(self, parts: Sequence[Node], widths: Sequence[int], steps: Tensor) -> None:
+    def __init__(self, parts: Sequence[Node], widths: Sequence[int], steps: Tensor | None) -> None:
         self.builder, self.parts, self.widths, self.steps = parts[0].builder, parts, list(widths), steps
 
     @cached_property
+    def _floats(self) -> Sequence[Node]:
+        if self.steps is None:
+            return self.parts
+        return [
+            self.builder.op("DequantizeLinear", part, np.float32(1), np.uint8(MIDDLE)) for part in self.parts
+        ]
+
+    @cached_property
     def name(self) -> str:
-        first, *others = self.parts
+        builder, (first, *others) = self.builder, self._floats
         for at, width in enumerate(self.widths[1:]):
-            shape = self.builder.op(
-                "Concat", self.builder.op("Shape", first, end=1), np.array([width]), axis=0
-            )
-            others[at] = self.builder.op("Expand", others[at], shape)
-        whole = self.builder.concat([first, *others])
-        return whole.name if bool((self.steps == 1).all()) else (whole * self.steps).name
+            shape = builder.op("Concat", builder.op("Shape", first, end=1), np.array([width]), axis=0)
+            others[at] = builder.op("Expand", others[at], shape)
+        whole = builder.concat([first, *others])
+        return whole.name if self.steps is None else (whole * self.steps).name
 
     def times(self, matrix: Tensor, addend: Any) -> Node:
-        shares = list(zip(self.parts, (matrix * self.steps[:, None]).split(self.widths), strict=True))
+        scaled = matrix if self.steps is None else matrix * self.steps[:, None]
         total = None if isinstance(addend, Node) else addend  # a node may have more rows than the context
-        for part, share in reversed(shares):
+        for part, share in reversed(list(zip(self._floats, scaled.split(self.widths), strict=True))):
             total = part.times(share, total)
         assert isinstance(total, Node)
         return total + addend if isinstance(addend, Node) else total

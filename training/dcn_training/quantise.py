@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcn_training.nodes import Node, Stacked
+from dcn_training.nodes import MIDDLE, Node, Stacked
 
 LARGEST_WEIGHT = 63  # two products then fit the 16 bits that CPUs without VNNI add them in
 HEADROOM = 1.1  # above the largest activation seen
@@ -64,9 +64,9 @@ def _round_with_feedback(matrix: Tensor, inputs: Tensor) -> Tensor:
 
 
 def integer_network(stacked: Stacked, layers: Sequence[IntegerLayer]) -> Node:
-    """The last hidden layer's output, from an input that is already in units of its steps."""
-    builder, one, middle, zero = stacked.builder, np.float32(1), np.uint8(128), np.uint8(0)
-    hidden, *shared = (builder.op("QuantizeLinear", part, one, middle) for part in stacked.parts)
+    """The last hidden layer's output, from an input that is already bytes."""
+    builder, one, middle, zero = stacked.builder, np.float32(1), np.uint8(MIDDLE), np.uint8(0)
+    hidden, *shared = stacked.parts
     for at, layer in enumerate(layers):
         weights, *others = layer.weights.split(stacked.widths) if at == 0 else [layer.weights]
         bias: Node | Tensor = layer.bias

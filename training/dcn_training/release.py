@@ -98,6 +98,7 @@ class Release:
             for feature, rates in zip(schema.features, learned.rows.rates, strict=True)
         )
         served = tuple(feature for feature in features if feature.name not in plan.settings.data.fixed)
+        widths = {table.width for table in self._model.tables}
         return Manifest(
             created=datetime.now(UTC),
             label=schema.label,
@@ -107,6 +108,8 @@ class Release:
             reading=plan.reading,
             settings=plan.settings.model_dump(mode="json"),
             precision=chosen,
+            fills=tuple(self._model.network.fill.tolist()),
+            table_width=widths.pop() if len(widths) == 1 else None,
             metrics=metrics_of(scored.labels, scored.probabilities, scored.weights),
             history=History(
                 rows=learned.train_rows,
