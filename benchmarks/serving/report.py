@@ -68,8 +68,9 @@ def protocols(result: dict) -> str:
 
 
 def limit(result: dict) -> str:
-    return "## The limit\n\nCalls a second of bare onnxruntime on ready-made ids.\n\n" + by_size(
-        "Graph", result["rates"]
+    return (
+        "## The limit\n\nCalls a second of bare onnxruntime on ready-made ids, with prefetching for dcn.\n\n"
+        + by_size("Graph", result["rates"])
     )
 
 
