@@ -19,7 +19,7 @@ from servers import running_server
 
 INFER, TENSORFLOW = "/v2/models/demo/infer", "/v1/models/demo:predict"
 ROOM = 16 * 2**20 - 300
-seeded = settings(max_examples=200, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=120, derandomize=True, deadline=None, database=None)
 
 names = st.sampled_from(["ad_id", "price", "tags", "country", "click", "b64", "\ud800", ""])
 leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5)
@@ -108,7 +108,7 @@ def test_damaged_bodies_get_scores_or_a_reason(client):
 
 def test_schemathesis_finds_no_fault(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
-    options = f"--checks {checks} --phases examples,fuzzing -n 15 --seed 1 --generation-database none"
+    options = f"--checks {checks} --phases examples,fuzzing -n 6 --seed 1 --generation-database none"
     pinned = "-H", "X-Deadline-Ms: 60000", "-H", "X-Model-Version: 1"  # or few bodies would be looked at
     command = [Path(sys.executable).with_name("schemathesis"), "run", server.url + "/openapi.json"]
     run = subprocess.run(

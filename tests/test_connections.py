@@ -167,8 +167,9 @@ def test_the_limit_on_a_body_is_exact_with_or_without_a_length(server):
         (chunked(BODY)[:-5] + b"zz\r\n", 400),
         (b"GET / HTTP/1.1\r\nLong: " + b"x" * 2**16, 431),
         (b"GET /health/live HTTP/1.0\r\n\r\n", 200),
+        (post(BODY, KEY, "Connection: close", length="0" * 5000 + str(len(BODY))), 200),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_the_connection_ends_after_an_answer(server, sent, status):
     with Wire(server) as wire:
@@ -187,6 +188,12 @@ def test_stalled_uploads_time_out_and_idle_connections_last_longer(server):
         idle.send(post(BODY, KEY))
         assert idle.reply().status_code == 200
         assert unused.is_closed()
+
+
+def test_a_caller_who_never_reads_is_cut_off(server):
+    with Wire(server) as wire, pytest.raises(ConnectionError):
+        for _ in range(5000):
+            wire.send(post(json.dumps({"columns": {"length": [1] * 2000}}).encode(), KEY))
 
 
 def test_uploads_share_a_budget_that_small_requests_are_spared(server, client):

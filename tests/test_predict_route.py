@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from callers import candidates, client_of, columns_of, fault_of
+from commands import dcn
 from dcn import Predictor
 from servers import running_server
 
@@ -188,6 +189,25 @@ def test_headers(client):
         assert (fault_of(reply, 503)["type"], reply.headers["retry-after"]) == ("deadline_exceeded", "1")
     for wrong in ("nan", "-5", "soon"):
         assert fault_of(post("X-Deadline-Ms", wrong))["loc"] == ["header", "x-deadline-ms"]
+
+
+def test_a_canary_is_sticky_and_any_loaded_version_can_be_named(demo_model, tmp_path):
+    for version in "12":
+        shutil.copytree(demo_model / "1", tmp_path / version)
+    dcn("rollout", tmp_path, "--canary", 2, "--share", 0.5)
+    with running_server(tmp_path, "--name", "ads") as server, client_of(server) as client:
+
+        def version_for(**headers):
+            headers = {name.replace("_", "-"): value for name, value in headers.items()}
+            return client.post("/predict", json={"instances": [{}]}, headers=headers).json()["version"]
+
+        sides = [version_for(X_Routing_Key=f"u{user}") for user in range(40)]
+        assert set(sides) == {1, 2}
+        assert [version_for(X_Routing_Key=f"u{user}") for user in range(40)] == sides
+        assert {version_for(X_Model_Version="2", X_Routing_Key=f"u{user}") for user in range(10)} == {2}
+        assert {client.get("/model").json()["version"] for _ in range(20)} == {1}
+        reply = client.post("/v1/models/ads/versions/2:predict", json={"instances": [{}]})
+        assert reply.headers["x-model-version"] == "2"
 
 
 def test_the_debug_route_shows_each_state_and_stays_out_of_the_metrics(server, client):

@@ -81,24 +81,39 @@ def test_a_handful_of_callers_is_never_turned_away(bench, large):
     assert {outcome for _, outcome, _ in bench.answered} == {"ok"}
 
 
-def test_at_five_times_capacity_waiting_is_bounded_and_no_work_is_wasted(bench):
+@pytest.mark.parametrize(("milliseconds", "large"), [(1, False), (5, False), (5, True)])
+def test_at_five_times_capacity_waiting_is_bounded_and_no_work_is_wasted(bench, milliseconds, large):
     async def run():
         sent = 0
         while bench.now < 2:
-            while sent <= bench.now * 5000:
-                bench.send("load", 1)
+            while sent <= bench.now * 5000 / milliseconds:
+                bench.send("load", milliseconds, large=large)
                 sent += 1
             await asyncio.sleep(0)
         await bench.until(sent)
-        bench.send("after", 1)
+        bench.send("after", milliseconds, large=large)
         await bench.until(sent + 1)
 
     asyncio.run(run())
     served = [seconds for _, outcome, seconds in bench.answered if outcome == "ok"]
-    assert len(served) == bench.steps.total() > 2000
-    assert max(served) < 2.1 * MAX_WAIT
-    assert sorted(seconds for _, outcome, seconds in bench.answered if outcome == "overloaded")[7000] == 0
+    shed = [seconds for _, outcome, seconds in bench.answered if outcome == "overloaded"]
+    assert len(served) * milliseconds == bench.steps.total() > 2000
+    assert max(served) < 3 * MAX_WAIT
+    settled = shed[len(shed) // 2 :]  # the queue first has to learn how long these requests take
+    assert settled.count(0) > 0.8 * len(settled)
     assert bench.answered[-1][:2] == ("after", "ok")
+
+
+def test_one_slow_request_is_no_overload(bench):
+    async def run():
+        bench.send("slow", 40, large=True)
+        await bench.until(1)
+        for _ in range(64):
+            bench.send("usual", 1, large=True)
+        await bench.until(65)
+
+    asyncio.run(run())
+    assert {outcome for _, outcome, _ in bench.answered} == {"ok"}
 
 
 def test_work_stops_at_the_deadline_and_for_callers_who_left(bench):

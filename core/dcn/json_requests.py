@@ -47,21 +47,21 @@ class JsonReader:
     def read(self, body: Text, layout: list[str]) -> Iterator[Batch]:
         """A body's batches, read as they are asked for. `layout` gets the key that held the candidates."""
         unused: set[str] = set()
-        batch = self._at_once(body, layout, unused)
+        batches = self._at_once(body, layout, unused)
         if len(body) > WHOLE_BYTES:
             yield PAUSE
-        if batch is None and (rewritten := json_text.standard(body)) is not body:
+        if batches is None and (rewritten := json_text.standard(body)) is not body:
             body = rewritten
-            batch = self._at_once(body, layout, unused)
-        if batch is None:
+            batches = self._at_once(body, layout, unused)
+        if batches is None:
             with json_text.refusals():
                 yield from self._in_pieces(body, layout, unused)
         else:
-            yield batch
+            yield from batches
         if unused:
             self._learn(unused)
 
-    def _at_once(self, body: Text, layout: list[str], unused: set[str]) -> Batch | None:
+    def _at_once(self, body: Text, layout: list[str], unused: set[str]) -> list[Batch] | None:
         """The usual way. None if the request is large, unusual or wrong."""
         # Beside the rows, a request's objects are the request itself and its context.
         if len(body) > WHOLE_BYTES or json_text.most_objects(body) > self._whole_rows + 2:
@@ -73,13 +73,18 @@ class JsonReader:
                 if request.instances is None or len(request.instances) > self._whole_rows:
                     return None
                 layout.append("instances")
-                return self.reader.pack(self._values(request.instances, unused), context, 0)
+                return [self.reader.pack(self._values(request.instances, unused), context, 0)]
             columns = self._values([request.columns], unused)[0]
             rows = next((len(column) for column in columns if type(column) is list), 0)
             if request.instances is not None or not 0 < rows <= self._whole_rows:
                 return None
             layout.append(self.columns.key)
-            return self.reader.pack(columns, context, 0, rows)
+            if self.columns.broadcasts:
+                named = {
+                    name: it for name, it in zip(self.reader.names, columns, strict=True) if it is not ABSENT
+                }
+                return list(self.columns.from_objects(named, context, unused))
+            return [self.reader.pack(columns, context, 0, rows)]
         except _REFUSED:
             return None
 

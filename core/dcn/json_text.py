@@ -158,10 +158,11 @@ def refusals() -> Iterator[None]:
         raise BadRequest(f"the body is not valid JSON in UTF-8: {error}", (), "json_invalid") from None
 
 
-def warm_up() -> None:
-    """Compile now what a request would otherwise wait for."""
-    for scan in (most_objects, value_count, standard):
+def warm_up(most_items: int) -> None:
+    """Compile and build now what a request would otherwise wait for."""
+    for scan in (most_objects, standard):
         scan(b"NaN")
+    _slots_decoder(most_items)
 
 
 @compiled

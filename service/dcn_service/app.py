@@ -61,7 +61,7 @@ async def _refused(request: Request, error: Any) -> Response:
         first = error.errors()[0]
         error = Refusal(422, first["type"], first["msg"], first["loc"])
     elif isinstance(error, HTTPException):
-        headers = [(name.encode(), value.encode()) for name, value in (error.headers or {}).items()]
+        headers = tuple((name.encode(), value.encode()) for name, value in (error.headers or {}).items())
         error = Refusal(
             error.status_code, HTTPStatus(error.status_code).name.lower(), error.detail, (), headers
         )

@@ -1,6 +1,6 @@
 """One request and its reply, as they pass between a connection, the queue and a protocol."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from dcn.errors import DcnError
 from dcn.predictor import Predictor, Scores
 from dcn.requests import Place, RequestReader
 
-Headers = Sequence[tuple[bytes, bytes]]
+Headers = tuple[tuple[bytes, bytes], ...]
 
 JSON: Headers = ((b"content-type", b"application/json"),)
 encode_json = msgspec.json.Encoder().encode

@@ -7,6 +7,7 @@ request that offers to upgrade, as Java's client does, and waits forever for a s
 import asyncio
 import math
 from collections import deque
+from functools import lru_cache
 from http import HTTPStatus
 from time import monotonic
 from typing import Any, cast
@@ -15,19 +16,22 @@ import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from dcn_service.calls import Call, Refusal, Reply
+from dcn_service.calls import Call, Headers, Refusal, Reply
 from dcn_service.gateway import Gateway
 
 MOST_HEAD_BYTES = 1 << 16
 MOST_PIPELINED = 1024
 
-_STATUS_LINES = {
-    int(status): f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus
-}
 _BUFFER = memoryview(bytearray(1 << 18))  # shared, since each read is parsed before the next is made
 _MALFORMED = Refusal(400, "bad_request", "the request is not valid HTTP/1.1")
 _STALLED = Refusal(408, "timeout", "the request did not arrive in time")
 _LONG_HEAD = Refusal(431, "too_long", f"a request's headers may take at most {MOST_HEAD_BYTES:,} bytes")
+
+
+@lru_cache(maxsize=256)
+def _head_of(status: int, headers: Headers) -> bytes:
+    lines = [b"%b: %b\r\n" % header for header in headers]
+    return b"HTTP/1.1 %d %b\r\n%b" % (status, HTTPStatus(status).phrase.encode(), b"".join(lines))
 
 
 class Protocol(asyncio.BufferedProtocol):
@@ -181,10 +185,9 @@ class Protocol(asyncio.BufferedProtocol):
             return
         self._written = monotonic()
         self._transport.write(
-            b"%b%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n%b"
+            b"%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n%b"
             % (
-                _STATUS_LINES[reply.status],
-                b"".join([b"%b: %b\r\n" % header for header in reply.headers]),
+                _head_of(reply.status, reply.headers),
                 len(reply.body),
                 request_id,
                 b"connection: close\r\n" if is_last else b"",

@@ -62,7 +62,7 @@ class Gateway:
         call.route, call.deadline = route, math.inf
         given = headers.get(b"x-request-id")
         call.request_id = given if given and _PLAIN_ID.fullmatch(given) else self._id_form % next(self._ids)
-        size = int(headers.get(b"content-length", 0))
+        size = float(headers.get(b"content-length", 0))  # int would fail on thousands of leading zeros
         refusal: Refusal | None = None
         if self._key and not route.is_open and not self._has_key(headers.get(b"authorization", b"")):
             refusal = _NO_KEY
@@ -95,6 +95,7 @@ class Gateway:
         if call.route.adapter:
             self._queue.add(call)
         else:
+            self._queue.others_wait = True
             task = asyncio.create_task(self._pass_on(call))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -180,7 +181,7 @@ class Gateway:
         async def send(message: Message) -> None:
             if message["type"] == "http.response.start":
                 reply.status = message["status"]
-                reply.headers = [header for header in message["headers"] if header[0] != b"content-length"]
+                reply.headers = tuple(it for it in message["headers"] if it[0] != b"content-length")
             reply.body += message.get("body", b"")
 
         try:

@@ -23,9 +23,13 @@ TOO_LATE = unavailable("deadline_exceeded", "the request could not be scored wit
 
 
 class _Lane(deque[Call]):
-    """First come, first served. Only the first call has begun, which bounds the memory in use."""
+    """First come, first served, so that few calls have begun and hold memory."""
 
     seconds = 0.0005  # of work for a call, lately
+
+    def note(self, seconds: float) -> None:
+        """One slow call, or one stall of the process, must not look like overload."""
+        self.seconds += (min(seconds, 3 * self.seconds) - self.seconds) / 8
 
 
 class Queue:
@@ -39,19 +43,20 @@ class Queue:
     ) -> None:
         self._max_wait, self._score, self._finish = max_wait, score, finish
         self._small, self._large = _Lane(), _Lane()
-        self._running = self._shedding = False
+        self._running = self._shedding = self._gave_way = False
+        self.others_wait = False  # such as a health check, which should not sit out a long turn
         self._paused = 0.0
 
     @cached_property
     def _soon(self) -> Callable[[Callable[[], None]], object]:
         return asyncio.get_running_loop().call_soon
 
-    def refusal(self, call: Call, size: int) -> Refusal | None:
+    def refusal(self, call: Call, size: float) -> Refusal | None:
         """Why a request should not join. It is asked before the body is read, so that a no costs little."""
         lane = self._small if size <= SMALL_BYTES else self._large
         if len(lane) < HANDFUL:
             return None
-        wait = len(lane) * lane.seconds
+        wait = len(lane) * lane.seconds * (2 if self._small and self._large else 1)
         if wait <= self._max_wait and call.arrived + wait <= call.deadline:
             return None
         self._shedding = True
@@ -68,6 +73,11 @@ class Queue:
 
     def _run(self) -> None:
         """As a rule one small request, since its reply leaves only when the loop has control again."""
+        self._gave_way = self._shedding and self.others_wait and not self._gave_way
+        self.others_wait = False
+        if self._gave_way:
+            self._soon(self._run)
+            return
         now = until = monotonic()
         if self._shedding:
             self._shedding = False
@@ -104,21 +114,13 @@ class Queue:
                 now = monotonic()
         except StopIteration as done:
             now = monotonic()
-            lane.seconds += (call.worked + now - began - lane.seconds) / 8
+            lane.note(call.worked + now - began)
             self._finish(lane.popleft(), done.value)
             return now
         call.worked += now - began
         if now > call.deadline:
             self._finish(lane.popleft(), TOO_LATE)
-        elif lane is self._small:
-            self._demote(call)
+        elif lane is self._small and len(self._large) < HANDFUL:
+            # A short body can be much work: it may be compressed, or hold thousands of sparse rows.
+            self._large.append(lane.popleft())
         return now
-
-    def _demote(self, call: Call) -> None:
-        """A short body can be much work: it may be compressed, or hold thousands of sparse rows."""
-        self._small.popleft()
-        if refusal := self.refusal(call, SMALL_BYTES + 1):
-            return self._finish(call, refusal)
-        if self._large:  # it starts afresh, and holds no memory while it waits
-            call.steps, call.worked = None, 0.0
-        self._large.append(call)

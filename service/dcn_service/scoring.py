@@ -131,12 +131,12 @@ class Scorer:
             oip=OipAdapter(served, settings.output_name),
             tensorflow=TensorFlowAdapter(served),
         )
-        json_text.warm_up()
+        json_text.warm_up(settings.max_candidates)
         tensors.warm_up()
-        # Text that is not in Unicode's normal form takes loops that the stored requests may not reach.
+        # The debug route, and text that is not in normal form, take loops that stored requests do not reach.
         odd = {it.name: "e\u0301" for it in predictor.manifest.features if it.kind == "categorical"}
         body = encode_json({"instances": [odd]})
-        predictor.score(loaded.extras["predict"].read(Call(b"POST", b"", {}, 0.0, lambda: None), body))
+        predictor.score(loaded.extras["encoding"].read(Call(b"POST", b"", {}, 0.0, lambda: None), body))
 
 
 def _kept(batches: Iterable[Batch], sample: list[Batch]) -> Iterator[Batch]:
