@@ -48,9 +48,7 @@ def bare_rate(model: Model, traffic: Traffic) -> float:
     manifest = Manifest.read(model.version)
     encoder = Encoder(manifest.features, load_index(model.version), fills=manifest.fills)
     graph = Graph(model.version / GRAPH_FILE, table=large_table(model.version, manifest))
-    batches = [
-        next(iter(table_batches(rows, manifest.names, (), None))) for rows in slices_of(traffic)[:1000]
-    ]
+    batches = [next(iter(table_batches(rows, manifest.names, (), None))) for rows in slices_of(traffic)]
     inputs = [{"candidate": encoder.encode(batch)} for batch in batches]
     return calls_a_second(lambda sides: list(graph.logits(sides, traffic.candidates)), inputs)
 
@@ -68,7 +66,7 @@ def measure_limit(bench: Bench) -> dict:
             rates.setdefault(f"dcn's {model.precision} graph", {})[traffic.candidates] = bare_rate(
                 model, traffic
             )
-        inputs = [encoding.tensors({"columns": rows.to_pydict()}) for rows in slices_of(traffic)[:1000]]
+        inputs = [encoding.tensors({"columns": rows.to_pydict()}) for rows in slices_of(traffic)]
         rate = calls_a_second(lambda feed: stock.run(None, feed), inputs)
         rates.setdefault("The stock export", {})[traffic.candidates] = rate
     return {"rates": rates}
