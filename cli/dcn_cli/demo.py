@@ -86,6 +86,7 @@ def _train(model: Path, log: Path, rows: int) -> None:
     result = train(
         [log], out=model, label=synthetic.LABEL, settings=settings, reinfer=True, console=output.messages
     )
+    assert result is not None  # only a rank that follows gets none
 
     fresh = synthetic.click_log(20_000, seed=1)
     clicks, truth = fresh[synthetic.LABEL].to_numpy(), fresh[synthetic.TRUTH].to_numpy()

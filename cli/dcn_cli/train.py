@@ -82,7 +82,10 @@ def train(
     data |= {"negatives_kept": negatives_kept}
     data |= {key: _split_names(given) for key, given in lists.items() if given}
     data |= {key: dict(map(_split_pair, given)) for key, given in pairs.items() if given}
-    tables = {"data": data, "training": {"seed": seed, "sample_negatives": sample_negatives}}
+    tables: dict[str, dict[str, object]] = {
+        "data": data,
+        "training": {"seed": seed, "sample_negatives": sample_negatives},
+    }
     flags = {name: {k: v for k, v in table.items() if v is not None} for name, table in tables.items()}
     settings = (Settings.read(config) if config else Settings()).overruled_by(Settings.parse(flags, "flags"))
 

@@ -47,7 +47,7 @@ def offsets_of(sizes: Integers) -> Integers:
 
 
 def gather_ranges(starts: Integers, sizes: Integers) -> tuple[Integers, Integers]:
-    """The positions in all the ranges `starts[i]:starts[i] + sizes[i]`, and each range's offset among them."""
+    """The positions in all the ranges `starts[i]:starts[i] + sizes[i]`, and where each range begins."""
     offsets = offsets_of(sizes)
     return np.repeat(starts - offsets[:-1], sizes) + np.arange(offsets[-1]), offsets
 

@@ -27,7 +27,7 @@ def calibrate(
     chunks = np.array_split(np.arange(len(held_out)), 1 + len(held_out) // 8192)
     logits = np.concatenate([model.logits(held_out.take(rows).encoded) for rows in chunks])
     labels, weights = held_out.labels, held_out.weights.astype(np.float64)
-    observed = np.bincount(labels, weights, max(2, logits.shape[1]))
+    observed = np.bincount(labels, weights, max(2, logits.shape[1])).astype(np.float64)
     scale, shift = _fit(logits, labels, weights, observed, 1.0, rescale)
     gains = weights * (_losses(logits, labels) - _losses(scale * logits + shift, labels))
     # The equal of a likelihood-ratio test at about 2%, which also holds for weighted rows.

@@ -1,7 +1,7 @@
 """The cross network. Its formulas run on PyTorch tensors in training and on graph nodes in the export."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,8 @@ class Operations(Protocol):
     def softmax(self, x: Value, axis: int, /) -> Value: ...
     def split(self, x: Value, sizes: list[int], axis: int, /) -> Sequence[Value]: ...
 
+
+TORCH = cast(Operations, torch)
 
 # Each weight's axes: d is the input's width, r the rank, e the experts, and s their ranks side by side.
 SHAPES = {
@@ -43,7 +45,7 @@ class CrossLayer(nn.Module):
             bound = 0.0 if name == "bias" else shape[-2:][0] ** -0.5
             self.weights[name] = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
-    def forward(self, x0: Value, x: Value, operations: Operations = torch) -> Value:
+    def forward(self, x0: Value, x: Value, operations: Operations = TORCH) -> Value:
         """`x0 * f(x) + x`, all `[rows, d]`. Vector layers are never run one by one: see `CrossNetwork`."""
         weights, bias = self.weights, self.weights["bias"]
         if self.kind == "matrix":
@@ -74,7 +76,7 @@ class CrossNetwork(nn.Module):
         depth = 0 if self.kind == "none" else settings.cross_layers
         self.layers: Any = nn.ModuleList(CrossLayer(width, settings) for _ in range(depth))
 
-    def forward(self, x0: Value, head: Tensor | None = None, operations: Operations = torch) -> Value:
+    def forward(self, x0: Value, head: Tensor | None = None, operations: Operations = TORCH) -> Value:
         """The last layer's output, or its product with `head` if there is one."""
         if self.kind == "vector":
             return self._folded(x0, head, operations)
@@ -86,7 +88,7 @@ class CrossNetwork(nn.Module):
     def _folded(self, x0: Value, head: Tensor | None, operations: Operations) -> Value:
         """All layers of `x = x0 * (x · w) + b + x` in one product.
 
-        Each `x` is `a * x0 + B`, where `B` sums the earlier biases, and `a` grows to `a * (1 + x0 · w) + B · w`.
+        Each `x` is `a * x0 + B`, where `B` sums the earlier biases. The next `a` is `a (1 + x0 · w) + B · w`.
         """
         weights = torch.stack([layer.weights["weight"] for layer in self.layers])
         sums = torch.stack([layer.weights["bias"] for layer in self.layers]).cumsum(0)

@@ -105,4 +105,4 @@ def encode_log(
         Rates(missing=feature.rates.missing, unknown=unknown, out_of_range=outside)
         for feature, (_, unknown, outside) in zip(schema.features, shares, strict=True)
     ]
-    return Rows(train, valid, raw, *(total / total.sum() for total in totals), rates)
+    return Rows(train, valid, raw, totals[0] / totals[0].sum(), totals[1] / totals[1].sum(), rates)

@@ -64,7 +64,7 @@ def by_side(model: Model, encoded: Encoded) -> dict[str, Encoded]:
 
 @torch.no_grad()
 def export(model: Model, folder: Path, sample: Encoded | None = None) -> None:
-    """Write the graph and its tables. With a `sample` of rows to fix the scales on, the deep network is int8."""
+    """Write the graph and its tables. Given a `sample` to fix the scales on, they are int8."""
     network, builder = copy.deepcopy(model.network).eval(), Builder()
     x0_sample = None if sample is None else network.stack(*model.inputs(sample))
     steps = torch.ones(network.width)
@@ -100,7 +100,7 @@ def _logits(network: Network, x0: Stacked, sample: Tensor | None) -> Node:
             x0 = Stacked([builder.to_bytes(hidden * (1 / steps))], [network.width], steps)
         assert x0.steps is not None
         hidden = integer_network(x0, quantise(layers, sample, x0.steps))
-    return hidden @ deep_head + logits
+    return hidden.times(deep_head, logits)
 
 
 class _Inputs:

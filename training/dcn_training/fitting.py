@@ -1,4 +1,4 @@
-"""The first pass: vocabularies, the scaling of numbers and the classes. Only training rows shape a feature."""
+"""The first pass: vocabularies, scaling and classes. Only training rows shape a feature."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,7 +105,7 @@ def fit_scaling(sample: Doubles, low: float, high: float, settings: FeatureSetti
     ordered = np.sort(np.concatenate([sample[~np.isnan(sample)], [low, high]])).clip(-_HUGE, _HUGE)
 
     def quantiles(*shares: float) -> Doubles:
-        return ordered[np.rint(np.array(shares) * (len(ordered) - 1)).astype(np.int64)]
+        return np.asarray(ordered[np.rint(np.array(shares) * (len(ordered) - 1)).astype(np.int64)])
 
     widths = (float(np.ptp(quantiles(tail, 1 - tail))) for tail in (0.25, 0.05, 0.01, 0))
     knots = np.unique(ordered)

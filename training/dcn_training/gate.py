@@ -33,7 +33,7 @@ class Verdict:
 
 def seen_by(version: Version) -> Prints:
     try:
-        with safe_open(version.path / WEIGHTS_FILE, "numpy") as weights:  # type: ignore[no-untyped-call]
+        with safe_open(version.path / WEIGHTS_FILE, "numpy") as weights:
             prints: Prints = weights.get_tensor("seen")
             return prints
     except (OSError, SafetensorError) as error:
@@ -41,7 +41,7 @@ def seen_by(version: Version) -> Prints:
 
 
 def judge(new: Manifest, active: Version, scores: Doubles | None, seen: Seen, raw: RawSample) -> Verdict:
-    """`scores` are the new model's for the `raw` rows, or None if it trained on them; `seen` is its record."""
+    """`scores` are the new model's for the `raw` rows, or None if it trained on them."""
     old, verdict = active.manifest, Verdict()
     if (new.label.task, len(new.label.classes)) != (old.label.task, len(old.label.classes)) or (
         new.label.task != "binary" and new.label.classes != old.label.classes

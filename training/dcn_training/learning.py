@@ -46,7 +46,7 @@ def learn(
     """Train a new model, or continue from `start`, whose rows are on record in `seen`."""
     settings, ranks, progress = source.plan.settings, place.ranks, place.progress
     folder, seen = Path(tempfile.mkdtemp(dir=place.scratch)), Seen(seen.prints())
-    found = survey(source, start and start.schema, seen, folder, progress)
+    found = survey(source, start.schema if start else None, seen, folder, progress)
     if len(set(ranks.gather(found.train_rows + int(seen.prints().sum(dtype=np.int64))))) > 1:
         raise DataError("the ranks read different rows; give every rank the same files")
     if found.train_rows < 2 * ranks.size:

@@ -1,4 +1,4 @@
-"""The deep network in int8. Every scale is fixed at export, so a row's score never depends on its neighbours."""
+"""The deep network in int8. Scales are fixed at export, so no score depends on a row's neighbours."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Several processes under `torchrun`. Each holds the whole model, and they exchange only what a step touched."""
+"""Several processes under `torchrun`. Each holds the whole model, and sends only what a step touched."""
 
 import contextlib
 import os

@@ -49,9 +49,9 @@ class Reservoir:
 
 @dataclass(frozen=True)
 class Source:
-    """Validation rows are the `--valid` files, else those from `cut` on, else an even spread through each file.
+    """Validation rows are the `--valid` files, else those from `cut` on, else an even spread.
 
-    That spread depends on a row's place alone, so a file that is trained on again holds out the same rows.
+    That spread depends on a row's place alone, so a log that is trained on again holds out the same rows.
     """
 
     plan: Plan

@@ -158,7 +158,7 @@ def add_statistics(
     weights: Singles,
     click_rate: float,
 ) -> Singles:
-    """Add what the rest of the log says of each value. Leaving the batch out keeps its labels from leaking."""
+    """Add what the rest of the log says of each value. The batch is left out, so its labels cannot leak."""
     others = np.empty((len(touched), 2), np.float32)
     for place in range(STATISTICS, len(touched)):
         others[place, 0], others[place, 1] = tallies[touched[place], 0], tallies[touched[place], 1]

@@ -59,7 +59,8 @@ class Table:
             return self.weights
         own, directions = torch.from_numpy(self.weights).split([len(self.tallies), sparse.STATISTICS])
         statistics = torch.from_numpy(sparse.describe_all(self.tallies, click_rate))
-        return own.clone().addmm_(statistics, directions).numpy()  # in place, so autocast leaves it float32
+        vectors: Singles = own.clone().addmm_(statistics, directions).numpy()  # in place: no autocast
+        return vectors
 
 
 def ids_by_field(fields: Sequence[Field], encoded: Encoded) -> Iterator[tuple[Ids, Integers]]:

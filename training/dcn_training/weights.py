@@ -62,7 +62,7 @@ class Model:
         return cls(schema, tables, _network_for(schema, tables, settings))
 
     def extended(self, schema: Schema, settings: ModelSettings) -> "Model":
-        """A copy for a newer vocabulary: known values keep their rows' contents, and new ones start at zero."""
+        """A copy for a newer vocabulary: known values keep their weights, and new ones start at zero."""
         tables = []
         for field, old in zip(fields_of(schema.features), self.tables, strict=True):
             source = np.arange(len(old.weights))
