@@ -99,8 +99,7 @@ def test_at_five_times_capacity_waiting_is_bounded_and_no_work_is_wasted(bench, 
     shed = [seconds for _, outcome, seconds in bench.answered if outcome == "overloaded"]
     assert len(served) * milliseconds == bench.steps.total() > 2000
     assert max(served) < 3 * MAX_WAIT
-    settled = shed[len(shed) // 2 :]  # the queue first has to learn how long these requests take
-    assert settled.count(0) > 0.8 * len(settled)
+    assert shed.count(0) > 0.8 * len(shed)
     assert bench.answered[-1][:2] == ("after", "ok")
 
 

@@ -122,5 +122,6 @@ class Queue:
             self._finish(lane.popleft(), TOO_LATE)
         elif lane is self._small and len(self._large) < HANDFUL:
             # A short body can be much work: it may be compressed, or hold thousands of sparse rows.
+            lane.note(call.worked)
             self._large.append(lane.popleft())
         return now
