@@ -63,7 +63,5 @@ class Job:
                 ("unknown", UNKNOWN, feature.rates.unknown),
             ):
                 if self.rows >= _FEWEST_ROWS and (share := counts[at] / self.rows) > usual + _SURPRISE:
-                    found.append(
-                        f"{feature.name!r} is {state} in {share:.0%} of rows; {usual:.0%} is usual."
-                    )
+                    found.append(f"{feature.name!r} is {state} in {share:.0%} of rows; {usual:.0%} is usual.")
         return found
