@@ -1,11 +1,17 @@
 """The trainer. `train` is the public way in."""
 
+import os
 from typing import TYPE_CHECKING, Any
 
 from dcn_training.settings import Settings
 
 if TYPE_CHECKING:
     from dcn_training.run import Result, train
+
+# PyTorch's idle threads spin for milliseconds by default, which makes training 20 times slower whenever
+# another program wants a core. A short spin costs nothing on an idle machine.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 __all__ = ["Result", "Settings", "train"]
 
