@@ -1,10 +1,11 @@
 """The processes behind `dcn serve`, and its settings."""
 
+import asyncio
 import http.client
 import os
 import signal
 import socket
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ from benchmarks.soak.load import Load
 from commands import dcn
 from dcn import SettingsError
 from dcn.cpus import available_cpus
+from dcn_service.board import Board
 from dcn_service.settings import ServiceSettings
+from dcn_service.worker import Worker
 from servers import eventually, running_server
 from shelves import demo_shelf
 
@@ -48,8 +51,13 @@ def connections_of(server):
     """For each worker, as the kernel sees it: a scrape would be one more."""
     rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
     ours = {f"socket:[{row[9]}]" for row in rows if row[1].endswith(f":{server.port:04X}") and row[3] != "0A"}
-    names = ({path.resolve().name for path in Path(f"/proc/{pid}/fd").iterdir()} for pid in server.workers())
-    return [len(ours & held) for held in names]
+    return [len(ours & set(descriptors_of(pid))) for pid in server.workers()]
+
+
+def descriptors_of(pid):
+    with suppress(OSError):  # it may close one, or end, while we look
+        for path in Path(f"/proc/{pid}/fd").iterdir():
+            yield path.readlink().name
 
 
 def is_gone(pid):
@@ -77,10 +85,12 @@ def test_a_killed_worker_is_replaced_gets_its_share_again_and_loses_no_count(ser
         for connection in callers(stack, server, 4):
             call(connection)
     assert [served() - before for _ in range(4)] == [4] * 4  # whichever worker answers
-    os.kill(victim, signal.SIGKILL)
-    eventually(lambda: is_gone(victim))
+    eventually(lambda: connections_of(server) == [0, 0])
+    os.kill(victim, signal.SIGSTOP)
     with ExitStack() as stack:
         connections, calls = callers(stack, server, 4), []
+        eventually(lambda: sum(connections_of(server)) >= 2)  # the rest are on their way to the victim
+        os.kill(victim, signal.SIGKILL)
 
         def balanced():
             calls.extend(map(call, connections))
@@ -141,11 +151,6 @@ def test_workers_end_with_their_supervisor(shelf):
 
 
 def test_keep_alive_outlasts_load_balancers_and_nagle_is_off(shelf):
-    import asyncio
-
-    from dcn_service.board import Board
-    from dcn_service.worker import Worker
-
     async def adopt(worker, accepted):
         worker.config.load()
         worker.lifespan = worker.config.lifespan_class(worker.config)

@@ -54,7 +54,7 @@ class Worker(uvicorn.Server):
             uvicorn.Config(
                 create_app(settings),
                 loop="uvloop",
-                http=Protocol,
+                http=Protocol,  # type: ignore[arg-type]  # a buffered protocol serves as well
                 ws="none",
                 lifespan="on",
                 log_config=None,

@@ -13,6 +13,7 @@ import selectors
 import signal
 import socket
 import time
+from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -60,6 +61,7 @@ def _listen(host: str, port: int) -> socket.socket:
 class _Child:
     seat: Seat
     channel: socket.socket | None = None  # its end of file tells either side that the other is done
+    far_end: socket.socket | None = None  # kept, to take back what a dead worker had not yet received
     accepting: bool = False
     started: float = -RESTART_SECONDS
 
@@ -73,7 +75,7 @@ class Supervisor:
         self._bell, self._ringer = socket.socketpair()
         self._stops = 0
         self._announced = False
-        self._unplaced: socket.socket | None = None
+        self._unplaced: deque[socket.socket] = deque()
         self._turn = 0
 
     def run(self) -> None:
@@ -145,12 +147,14 @@ class Supervisor:
         child.channel, child.accepting = None, False
 
     def _deal(self) -> None:
-        if self._unplaced and not self._place(self._unplaced):
-            return
+        while self._unplaced:
+            if not self._place(self._unplaced[0]):
+                return
+            self._unplaced.popleft()
         try:
             for connection in accept_waiting(self._listener):
                 if not self._place(connection):
-                    return
+                    return self._unplaced.append(connection)
         except OSError as error:
             logger.error("A connection could not be accepted: %s", error)
             time.sleep(0.1)
@@ -163,13 +167,11 @@ class Supervisor:
             children, key=lambda each: (not each.seat.status[VERSION], each.seat.connections)
         ):
             if child.accepting and child.channel:
-                with suppress(OSError):  # its queue is full, or it has just died
+                with suppress(OSError):  # its queue is full
                     socket.send_fds(child.channel, [b"c"], [connection.fileno()])
                     child.seat.status[GIVEN] += 1
                     connection.close()
-                    self._unplaced = None
                     return True
-        self._unplaced = connection
         return False
 
     def _reap(self) -> None:
@@ -179,6 +181,7 @@ class Supervisor:
             if not pid:
                 continue
             self._dismiss(child)
+            self._take_back(child)
             status[PID] = status[VERSION] = status[GIVEN] = status[CLOSED] = 0
             code = os.waitstatus_to_exitcode(ending)
             if code > 0 and not self._announced and not self._stops:
@@ -188,6 +191,13 @@ class Supervisor:
                 cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
                 logger.error("A worker ended, and is being replaced", extra={"worker": pid, "cause": cause})
 
+    def _take_back(self, child: _Child) -> None:
+        if child.far_end:
+            with child.far_end, suppress(OSError):
+                while descriptors := socket.recv_fds(child.far_end, 1, 1)[1]:
+                    self._unplaced.append(socket.socket(fileno=descriptors[0]))
+        child.far_end = None
+
     def _replace_dead(self) -> None:
         for child in self._children:
             if not child.seat.status[PID] and time.monotonic() >= child.started + RESTART_SECONDS:
@@ -196,7 +206,7 @@ class Supervisor:
                 pid = os.fork()
                 if not pid:
                     self._become_worker(child, theirs)
-                theirs.close()
+                child.far_end = theirs
                 child.seat.status[PID] = pid
                 child.channel.setblocking(False)
                 self._selector.register(child.channel, selectors.EVENT_READ, child)
@@ -207,8 +217,9 @@ class Supervisor:
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the supervisor too
             alone = len(self._children) == 1
-            others = [self._bell, self._ringer, self._unplaced, None if alone else self._listener]
-            for inherited in filter(None, (*others, *(each.channel for each in self._children))):
+            others = [self._bell, self._ringer, *self._unplaced, None if alone else self._listener]
+            ends = [end for each in self._children for end in (each.channel, each.far_end)]
+            for inherited in filter(None, others + ends):
                 inherited.close()
             self._board.sit(child.seat)
             Worker(self._settings, self._board, channel, self._listener if alone else None).run()
