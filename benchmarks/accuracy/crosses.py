@@ -1,7 +1,8 @@
 """What the cross network adds to a deep network of the same size, on synthetic data with planted crosses.
 
-Each value of each feature has a hidden sign. The true logit is a sum of products of two or three signs, so no
-feature says anything alone, and the best possible log loss is known.
+Each value of each feature has a hidden sign. The true logit is a sum of products of two or three signs, so
+the best possible log loss is known. Seven signs in ten are positive: with even signs, a third-order product
+shows nothing in single features or pairs, and none of these networks finds it.
 """
 
 import itertools
@@ -29,10 +30,11 @@ SEEDS = (1, 2)
 def planted(order: int, rows: int, seed: int) -> tuple[pa.Table, np.ndarray]:
     """A log and its true click probabilities. The rule depends on `order` alone."""
     rule, random = np.random.default_rng(order), np.random.default_rng([order, seed])
-    signs = rule.permuted(np.resize([-1, 1], (FEATURES, VALUES)), axis=1)
+    signs = np.tile(np.where(np.arange(VALUES) < 0.7 * VALUES, 1, -1), (FEATURES, 1))
     terms = rule.choice(list(itertools.combinations(range(FEATURES), order)), TERMS, replace=False)
+    strengths = rule.uniform(0.3, 0.7, TERMS) * np.resize([1, -1], TERMS)
     values = random.integers(VALUES, size=(rows, FEATURES))
-    logits = signs[np.arange(FEATURES), values][:, terms].prod(axis=2) @ rule.uniform(0.3, 0.7, TERMS) - 1
+    logits = signs[np.arange(FEATURES), values][:, terms].prod(axis=2) @ strengths - 1
     truth = 1 / (1 + np.exp(-logits))
     columns = {f"f{i}": np.char.add("v", values[:, i].astype(str)) for i in range(FEATURES)}
     return pa.table(columns | {"click": (random.random(rows) < truth).astype(int)}), truth
