@@ -25,7 +25,7 @@ NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, "vocabulary.parquet"})
 _LOCK_FILE = ".lock"
 _LAST_FILE = ".last-version"  # so that a deleted version's number is not given to another model
 _SCRATCH = ".draft-"
-_STRETCH_BYTES = 1 << 18
+_STRETCH_BYTES, _PAUSE_SECONDS = 1 << 18, 0.0003
 
 
 def number_of(version: Path) -> int | None:
@@ -52,7 +52,7 @@ def survey(model: Path) -> tuple[list[int], Rollout]:
     return versions(model), Rollout.read(model)
 
 
-def verify(version: Path) -> Manifest:
+def verify(version: Path, *, gently: bool = False) -> Manifest:
     """The manifest of a version whose files are all there and unchanged."""
     manifest = Manifest.read(version)
     if GRAPH_FILE not in manifest.files:
@@ -62,19 +62,20 @@ def verify(version: Path) -> Manifest:
             if (size := (version / name).stat().st_size) != record.size:
                 raise ModelError(f"{version / name} has {size} bytes, not {record.size}")
         for name, record in manifest.files.items():
-            if name not in NEVER_SERVED and _record_of(version / name) != record:
+            if name not in NEVER_SERVED and _record_of(version / name, gently) != record:
                 raise ModelError(f"{version / name} has changed since it was published: wrong checksum")
     except OSError as error:
         raise ModelError(f"{error.filename or version} cannot be read: {error.strerror}") from None
     return manifest
 
 
-def checksum(file: io.FileIO) -> str:
-    """SHA-256, in short stretches: a server checks new versions on the cores that answer its requests."""
+def checksum(file: io.FileIO, gently: bool) -> str:
+    """SHA-256. `gently` pauses between short stretches, for a server whose cores also answer requests."""
     digest, buffer = hashlib.sha256(), memoryview(bytearray(_STRETCH_BYTES))
     while size := file.readinto(buffer):
         digest.update(buffer[:size])
-        time.sleep(1e-6)  # whoever waits for this core gets it now, not when the time slice ends
+        if gently:
+            time.sleep(_PAUSE_SECONDS)
     return digest.hexdigest()
 
 
@@ -248,9 +249,9 @@ def _replace(path: Path, text: str) -> None:
     _sync(path.parent)
 
 
-def _record_of(path: Path) -> FileRecord:
+def _record_of(path: Path, gently: bool = False) -> FileRecord:
     with path.open("rb", 0) as file:
-        return FileRecord(sha256=checksum(file), size=file.tell())
+        return FileRecord(sha256=checksum(file, gently), size=file.tell())
 
 
 def _sync(path: Path) -> None:

@@ -58,7 +58,7 @@ class MappedFiles:
                 if not self.altered() and (now := os.fstat(descriptor)).st_ctime_ns != then.st_ctime_ns:
                     with open(descriptor, "rb", 0, closefd=False) as file:
                         file.seek(0)
-                        if store.checksum(file) != self._checksums[descriptor]:
+                        if store.checksum(file, gently=True) != self._checksums[descriptor]:
                             self._altered = True
                     if not self.altered():
                         self._files[descriptor] = now
@@ -81,9 +81,9 @@ class Loaded:
     extras: dict[str, Any] = field(default_factory=dict)  # whatever the routes keep for each version
 
 
-def load(path: Path, name: str, version: int, fingerprint: Fingerprint) -> Loaded:
+def load(path: Path, name: str, version: int, fingerprint: Fingerprint, *, gently: bool = False) -> Loaded:
     """Check the files, open them and replay the stored requests. `fingerprint` was taken before."""
-    manifest = store.verify(path)
+    manifest = store.verify(path, gently=gently)
     files = MappedFiles(path, manifest)
     if fingerprint_of(path) != fingerprint:
         raise ModelError(f"{path} changed while it was being checked")

@@ -247,7 +247,7 @@ class Follower:
             return None
         kept = held[1] if held and held[0] == fingerprint else None
         try:
-            loaded = kept or load(path, self._model_name(), number, fingerprint)
+            loaded = kept or load(path, self._model_name(), number, fingerprint, gently=bool(self._active))
             others = accepted.union(loaded.predictor.manifest.accepted).difference(loaded.predictor.names)
             if loaded is not kept or others != loaded.accepted:
                 loaded = replace(loaded, accepted=others, extras={})
