@@ -3,6 +3,7 @@
 import argparse
 import gc
 import resource
+import signal
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -75,6 +76,7 @@ def main() -> int:
         parser.error(f"no such part: {', '.join(unknown)}")
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     gc.disable()  # the generator's own pauses would count as the service's latency
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are stopped too
     sys.setswitchinterval(0.0002)
     bench, passed = Bench(arguments.work.resolve(), arguments.scale), True
     bench.folder.mkdir(parents=True, exist_ok=True)
