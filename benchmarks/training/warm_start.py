@@ -5,7 +5,7 @@ from benchmarks.results import table
 from benchmarks.training.bench import SEED, Bench, verdict
 from dcn_training.synthetic import write_log
 
-DAYS, ROWS_A_DAY = 10, 100_000
+DAYS, ROWS_A_DAY = 10, 300_000
 
 
 def measure(bench: Bench) -> dict:

@@ -57,6 +57,8 @@ class Seen:
             self.prints()
 
     def prints(self) -> Prints:
+        if len(self._parts) == 1:
+            return self._parts[0]
         ordered = np.sort(np.concatenate(self._parts))
         self._parts = [ordered[np.diff(ordered, prepend=np.uint32(1) + ordered[:1]) != 0][:LIMIT]]
         self._size = len(self._parts[0])
@@ -66,4 +68,4 @@ class Seen:
         """Which rows the record can answer for, and which of them it holds."""
         known = self.prints()
         ceiling = known[-1] if len(known) == LIMIT else np.iinfo(np.uint32).max
-        return prints <= ceiling, np.isin(prints, known)
+        return prints <= ceiling, known[np.searchsorted(known, prints).clip(max=len(known) - 1)] == prints

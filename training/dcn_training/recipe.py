@@ -36,13 +36,15 @@ class Recipe:
     def of(
         cls, settings: TrainingSettings, rows: int, kept: float, warm: bool, ranks: int, device: torch.device
     ) -> "Recipe":
-        batch_size = settings.batch_size or min(max(1 << (rows // 200).bit_length(), 32), 4096)
+        # A warm start takes few and gentle steps, or one day's noise would undo what many days taught.
+        wanted_steps = 25 if warm else 200
+        batch_size = settings.batch_size or min(max(1 << (rows // wanted_steps).bit_length(), 32), 4096)
         return cls(
             # Batch norm needs two rows in every rank's share of a batch.
             steps=max(1, min(round(rows / batch_size), rows // (2 * ranks))),
             epochs=settings.epochs or min(max(MOST_ROWS // rows, 3), 50),
             patience=1 if warm else settings.patience,
-            learning_rate=settings.learning_rate / (3 if warm else 1),
+            learning_rate=settings.learning_rate / (10 if warm else 1),
             prior=settings.embedding_prior / rows,
             logit_shift=-math.log(kept),
             warm=warm,

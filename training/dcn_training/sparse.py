@@ -130,16 +130,21 @@ def distinct(rows: Ids, state: Singles, extra: int) -> tuple[Ids, Ids]:
     return touched[:count], places
 
 
+@inlined
+def _prefetch_row(weights: Singles, state: Singles, row: int) -> None:
+    size = 8 * weights.shape[2]
+    for offset in (0, size // 2, size - 1):
+        prefetch(address_of(weights) + size * row + offset)
+    prefetch(address_of(state) + 4 * STATE_COLUMNS * row)
+
+
 @vectorised
 def current(weights: Singles, state: Singles, base: Singles, touched: Ids, clock: Clock) -> Singles:
     """The touched rows as they stand before this step."""
     width = weights.shape[2]
     vectors = np.empty((len(touched), width), np.float32)
     for place in range(len(touched)):
-        ahead = address_of(weights) + 8 * width * int(touched[min(place + 8, len(touched) - 1)])
-        prefetch(ahead)
-        prefetch(ahead + 64)
-        prefetch(ahead + 8 * width - 4)
+        _prefetch_row(weights, state, touched[min(place + 8, len(touched) - 1)])
         row = touched[place]
         _catch_up(weights, state, row, clock.step - 1, clock.forgetting)
         for column in range(width):
@@ -215,17 +220,20 @@ def update(weights: Singles, state: Singles, touched: Ids, gradients: Singles, c
     gained = np.float32(-math.expm1(-clock.forgetting))
     for place in range(len(touched)):
         row = touched[place]
-        _catch_up(weights, state, row, clock.step - 1, clock.forgetting)  # another rank may have touched it
+        _prefetch_row(weights, state, touched[min(place + 8, len(touched) - 1)])
+        if state[row, _LAST] < clock.step - 1:  # only another rank touched it
+            _catch_up(weights, state, row, clock.step - 1, clock.forgetting)
+        weight, average, gradient = weights[row, 0], weights[row, 1], gradients[place]
         square = np.float32(0)
         for column in range(width):
-            square += gradients[place, column] * gradients[place, column]
+            square += gradient[column] * gradient[column]
         mean = max(state[row, _SQUARE] * (1 - _SQUARE_DECAY) + _SQUARE_DECAY * square / width, 1e-30)
         rate = 1 / ((math.sqrt(mean * unbiased) + 1e-12) / clock.rate + clock.prior * clock.memory)
         shrink = min(rate * clock.prior, 30.0)
         lost = -math.expm1(-shrink)
         left, stride = np.float32(1 - lost), np.float32(lost / clock.prior if clock.prior else rate)
         for column in range(width):
-            weight = left * weights[row, 0, column] - stride * gradients[place, column]
-            weights[row, 0, column] = weight
-            weights[row, 1, column] += gained * (weight - weights[row, 1, column])
+            weight[column] = left * weight[column] - stride * gradient[column]
+        for column in range(width):
+            average[column] += gained * (weight[column] - average[column])
         state[row, _SQUARE], state[row, _SHRINK], state[row, _LAST] = mean, shrink, clock.step
