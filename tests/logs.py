@@ -1,29 +1,37 @@
-"""A tiny synthetic world whose true click probabilities are known."""
+"""Writing small logs, and reading batches back as Python values."""
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
-
-from dcn import Predictor
-
-RATES = {"red": 0.05, "green": 0.2, "blue": 0.5}
-COLOURS = [{"colour": colour, "size": 0.5} for colour in RATES]
+from dcn.files import Log
 
 
-def colour_log(rows, seed=0):
-    """Columns as arrays: `colour` sets the click rate, and `size` is noise."""
-    random = np.random.default_rng(seed)
-    which = random.integers(0, 3, rows)
-    clicks = random.random(rows) < np.array(list(RATES.values()))[which]
-    return {"colour": np.array(list(RATES))[which], "size": random.random(rows), "click": clicks.astype(int)}
+def rows_of(batches):
+    """Each row's values as they came: None if there is none, and a list if there are several."""
+
+    def value(batch, column, row):
+        cells = [batch.raw(cell) for cell in batch.cells(column, row)]
+        return cells if len(cells) > 1 else cells[0] if cells else None
+
+    return [
+        [value(batch, column, row) for column in range(len(batch.names))]
+        for batch in batches
+        for row in range(batch.rows)
+    ]
 
 
-def colour_rates(model, colours=RATES):
-    """Each colour's score, averaged over the noise."""
-    predictor, sizes = Predictor.load(model), np.linspace(0, 1, 50).tolist()
-    return [predictor.predict({"size": sizes}, {"colour": colour}).mean() for colour in colours]
-
-
-def save(path, columns, rows=slice(None)):
-    pq.write_table(pa.table({name: np.asarray(column)[rows] for name, column in columns.items()}), path)
+def written(folder, content, name="log.csv"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def log_of(folder, content, name="log.csv", **options):
+    return Log([written(folder, content, name)], **{"anchors": ["click"], **options})
+
+
+def read(log, names=None, **options):
+    return rows_of(log.batches(names or log.names, **options))
+
+
+def places(log):
+    batches = log.batches(log.names)
+    return [b.locate(b.first_row + row).rpartition("/")[2] for b in batches for row in range(b.rows)]

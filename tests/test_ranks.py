@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from colours import COLOURS, colour_log, save
 from dcn import Predictor
 from dcn.manifest import Manifest
-from logs import COLOURS, colour_log, save
 from trained import fit, small_settings
 
 SCRIPT = Path(__file__).parent.parent / "training" / "train_and_export.py"

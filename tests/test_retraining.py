@@ -6,12 +6,12 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from colours import COLOURS, colour_log, colour_rates, save
 from commands import dcn
 from dcn import Predictor, SettingsError, store
 from dcn.manifest import Manifest
 from dcn_training import loop, precision, synthetic, train
 from dcn_training.weights import Model
-from logs import COLOURS, colour_log, colour_rates, save
 from trained import fit
 
 ROWS = 12_000

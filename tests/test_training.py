@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from colours import COLOURS, RATES, colour_log, colour_rates, save
 from commands import dcn
 from dcn import DataError, Predictor
 from dcn_training import synthetic
-from logs import COLOURS, RATES, colour_log, colour_rates, save
 from trained import fit
 
 TRUE_RATES = list(RATES.values())

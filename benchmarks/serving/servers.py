@@ -151,5 +151,8 @@ class Server:
         raise RuntimeError(f"{' '.join(self._process.args)} did not start:\n{self._log.read_text()[-3000:]}")
 
     def _signal(self, number: int) -> None:
+        for pid in self._processes():  # BentoML's worker leaves the process group
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, number)
