@@ -60,7 +60,13 @@ def learn(
         _start_at_the_base_rates(model, rows)
 
     recipe = Recipe.of(
-        settings.training, found.train_rows, source.plan.kept, bool(start), ranks.size, place.device
+        settings.training,
+        found.train_rows,
+        len(found.schema.values),
+        source.plan.kept,
+        bool(start),
+        ranks.size,
+        place.device,
     )
     if not found.valid_rows:
         epochs = 1 if source.latest_only else settings.training.epochs or EPOCHS_WITHOUT_VALIDATION

@@ -10,7 +10,7 @@ from dcn.errors import SettingsError
 from dcn.features import Feature
 from dcn_training.settings import TrainingSettings
 
-EMBEDDING_SPEED = 3.0  # times the network's learning rate
+LONG_TAIL = 0.1  # known values for each training row
 MEMORY_EPOCHS = 0.2  # under the prior, no embedding row forgets faster than this
 AVERAGED_EPOCHS = 8.0
 DECAY_EPOCHS = 8.0  # the time scale of the network's weight decay
@@ -25,6 +25,7 @@ class Recipe:
     epochs: int
     patience: int
     learning_rate: float
+    embedding_rate: float
     prior: float  # on the mean loss
     logit_shift: float  # from the world's odds to those of the sampled rows
     warm: bool
@@ -34,17 +35,28 @@ class Recipe:
 
     @classmethod
     def of(
-        cls, settings: TrainingSettings, rows: int, kept: float, warm: bool, ranks: int, device: torch.device
+        cls,
+        settings: TrainingSettings,
+        rows: int,
+        values: int,
+        kept: float,
+        warm: bool,
+        ranks: int,
+        device: torch.device,
     ) -> "Recipe":
         # A warm start takes few and gentle steps, or one day's noise would undo what many days taught.
         wanted_steps = 25 if warm else 200
         batch_size = settings.batch_size or min(max(1 << (rows // wanted_steps).bit_length(), 32), 4096)
+        rate = settings.learning_rate / (10 if warm else 1)
         return cls(
             # Batch norm needs two rows in every rank's share of a batch.
             steps=max(1, min(round(rows / batch_size), rows // (2 * ranks))),
             epochs=settings.epochs or min(max(MOST_ROWS // rows, 3), 50),
             patience=1 if warm else settings.patience,
-            learning_rate=settings.learning_rate / (10 if warm else 1),
+            learning_rate=rate,
+            # Where values are common, large noisy steps keep their rows from overfitting. In a long tail
+            # the statistics do the work, and noise only blurs them.
+            embedding_rate=rate * (1 if values > LONG_TAIL * rows else 3),
             prior=settings.embedding_prior / rows,
             logit_shift=-math.log(kept),
             warm=warm,
@@ -52,10 +64,6 @@ class Recipe:
             device=device,
             dtype=_dtype(settings, device),
         )
-
-    @property
-    def embedding_rate(self) -> float:
-        return EMBEDDING_SPEED * self.learning_rate
 
     @property
     def memory_steps(self) -> float:
