@@ -40,12 +40,14 @@ class Load:
 
     With a `rate`, requests go out on a schedule whatever the replies do, on a new connection if all are
     busy (an open loop). Without one, each of the `connections` sends again as soon as it is answered.
+    An `awake` generator never sleeps. Over loopback, waking it is paid for by the server's core, with every
+    reply, which a caller on another machine would not cost.
     """
 
     def __init__(
-        self, port: int, requests: Sequence[bytes], *, rate: float = 0, connections: int = 4
+        self, port: int, requests: Sequence[bytes], *, rate: float = 0, connections: int = 4, awake: bool = False
     ) -> None:
-        self.port, self.requests, self.rate = port, requests, rate
+        self.port, self.requests, self.rate, self._awake = port, requests, rate, awake
         self.replies: list[Reply] = []
         self.refused = 0  # connections
         self.unsent = 0  # requests whose time came when no more connections could be opened
@@ -100,7 +102,7 @@ class Load:
         await asyncio.gather(*(self._connect(not self.rate) for _ in range(self._connections)))
         due, last = 0.0, time.monotonic()
         while not self.stopping:
-            await asyncio.sleep(0.001 if self.rate else 0.02)
+            await asyncio.sleep(0 if self._awake else 0.001 if self.rate else 0.02)
             now = time.monotonic()
             due, last = due + min(now - last, 0.05) * self.rate, now
             for _ in range(int(due)):

@@ -12,9 +12,9 @@ from tests.servers import Server
 HEALTH = b"GET /health/ready HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 
 
-def capacity(server: Server, shelf: Shelf, seconds: float) -> float:
+def capacity(server: Server, shelf: Shelf, seconds: float, awake: bool = False) -> float:
     """Successful replies a second to 8 connections that never pause."""
-    with Load(server.port, shelf.posts, connections=8) as load:
+    with Load(server.port, shelf.posts, connections=8, awake=awake) as load:
         await_replies(load, 200)
         began = time.monotonic()
         time.sleep(seconds)
@@ -28,16 +28,16 @@ def overload(server: Server, shelf: Shelf, seconds: float) -> Outcome:
         os.sched_setaffinity(worker, cores[1:] or cores)
     os.sched_setaffinity(0, cores[:1])
     try:
-        before = capacity(server, shelf, seconds / 3)
+        before = capacity(server, shelf, seconds / 3, awake=True)
         with (
-            Load(server.port, shelf.posts, rate=5 * before, connections=64) as load,
+            Load(server.port, shelf.posts, rate=5 * before, connections=64, awake=True) as load,
             Load(server.port, [HEALTH], rate=20, connections=2) as health,
         ):
             began = time.monotonic()
             time.sleep(seconds)
             load.rate, eased = before / 2, time.monotonic()
             time.sleep(1.5)
-        full = (before + capacity(server, shelf, seconds / 3)) / 2
+        full = (before + capacity(server, shelf, seconds / 3, awake=True)) / 2
     finally:
         os.sched_setaffinity(0, cores)
     storm, calm = load.between(began, eased), load.between(eased + 0.5, time.monotonic())
