@@ -23,7 +23,7 @@ from dcn.compiled import (
     word_at,
 )
 from dcn.features import FIRST_VALUE_ROW, MISSING_ROW, STEPS, UNKNOWN_ROW, Feature, fields_of
-from dcn.vocabulary import ENTRY_BYTES, home_of
+from dcn.vocabulary import ENTRY_BYTES, home_of, row_of
 
 # The columns of the counts: how many rows of each feature were in that state.
 MISSING, UNKNOWN, OUT_OF_RANGE = range(3)
@@ -166,19 +166,9 @@ def squash(real: float, centre: float, spread: float) -> float:
 
 @inlined
 def _value_row(table: int, entries: int, key: int, buckets: int) -> int:
-    """`vocabulary.row_of` by address, since passing the array would count references for every value."""
     if key == 0:
         return MISSING_ROW
-    if buckets:
-        return FIRST_VALUE_ROW + home_of(key, buckets)
-    entry, end = table + ENTRY_BYTES * home_of(key, entries), table + ENTRY_BYTES * entries
-    if entry + ENTRY_BYTES < end:  # a value is often one past its home, which a branch would not foresee
-        entry += ENTRY_BYTES * (word_at(entry + ENTRY_BYTES) == key)
-    while word_at(entry) != key:
-        if not word_at(entry):
-            return UNKNOWN_ROW
-        entry = entry + ENTRY_BYTES if entry + ENTRY_BYTES < end else table
-    return word_at(entry + 8)
+    return FIRST_VALUE_ROW + home_of(key, buckets) if buckets else row_of(table, entries, key)
 
 
 @inlined

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from dcn import canonical
-from dcn.batch import LENGTH_BITS, LENGTH_MASK, NORMAL, SINGLE, STRIDE, TEXT, Batch, read_only, slot_of
+from dcn.batch import LENGTH_BITS, LENGTH_MASK, NORMAL, SINGLE, STRIDE, TEXT, Batch, slot_of
 from dcn.canonical import NEEDS_PYTHON, NOT_SINGLE, SCRATCH_BYTES, TOO_LONG, category, key_of, number
 from dcn.compiled import Bytes, Doubles, Integers, address_of, byte_at, compiled
 from dcn.errors import BadValue, ListTooLong
@@ -123,26 +123,30 @@ def _refusal(batch: Batch, fault: int, column: int, row: int, cell: int) -> BadV
 
 def _normalise(batch: Batch, columns: Sequence[int], cells: Integers) -> None:
     """Rewrite the few cells that compiled code cannot: Unicode's normal form, and fractions as text."""
-    added = bytearray()
-    spans: dict[object, int] = {}
-    for cell in cells.tolist():
-        tag = int(batch.tags[cell])
-        raw = batch.bytes_of(cell) if tag == TEXT else (tag, int(batch.values[cell]))
-        if raw not in spans:
-            if isinstance(raw, bytes):
-                try:
-                    clean = unicodedata.normalize("NFC", raw.decode().strip())
-                except UnicodeError:
-                    places = ((c, r) for c in columns for r in range(batch.rows) if cell in batch.cells(c, r))
-                    raise batch.refusal(*next(places), "the text is not UTF-8") from None
+    text, found = batch.text.tobytes(), batch.values[cells]
+    tags, starts = batch.tags[cells].tolist(), found >> LENGTH_BITS
+    raws = zip(
+        tags,
+        starts.tolist(),
+        (starts + (found & LENGTH_MASK)).tolist(),
+        found.view(np.float64).tolist(),
+        strict=True,
+    )
+    cleans: list[bytes] = []
+    try:
+        for tag, start, stop, real in raws:
+            if tag == TEXT:
+                cleans.append(unicodedata.normalize("NFC", text[start:stop].decode().strip()).encode())
             else:
-                real = batch.values[cell].view(np.float64)
-                clean = repr(float(str(np.float32(real)) if tag == SINGLE else real))
-            encoded = clean.encode()
-            spans[raw] = ((len(batch.text) + len(added)) << LENGTH_BITS) | len(encoded)
-            added += encoded
-        batch.tags[cell], batch.values[cell] = NORMAL, spans[raw]
-    batch.text = read_only(np.concatenate([batch.text, np.frombuffer(added, np.uint8)]))
+                cleans.append(b"%r" % (float(str(np.float32(real))) if tag == SINGLE else real))
+    except UnicodeError:
+        cell = int(cells[len(cleans)])
+        places = ((c, r) for c in columns for r in range(batch.rows) if cell in batch.cells(c, r))
+        raise batch.refusal(*next(places), "the text is not UTF-8") from None
+    lengths = np.fromiter(map(len, cleans), np.int64, len(cleans))
+    batch.tags[cells] = NORMAL
+    batch.values[cells] = ((len(text) + lengths.cumsum() - lengths) << LENGTH_BITS) | lengths
+    batch.text = np.frombuffer(b"".join([text, *cleans]), np.uint8)
 
 
 @compiled

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from dcn.compiled import Ids, Integers, compiled, inlined
+from dcn.compiled import Ids, Integers, address_of, compiled, inlined, word_at
 from dcn.features import UNKNOWN_ROW
 
 INDEX_FILE = "vocabulary.npy"
@@ -44,9 +44,16 @@ def entry_of(index: Integers, key: int) -> int:
 
 
 @inlined
-def row_of(index: Integers, key: int) -> int:
-    entry = entry_of(index, key)
-    return int(index[entry, 1]) if index[entry, 0] else UNKNOWN_ROW
+def row_of(table: int, entries: int, key: int) -> int:
+    """`table` is the index's address, since passing the array would count references for every value."""
+    entry, end = table + ENTRY_BYTES * home_of(key, entries), table + ENTRY_BYTES * entries
+    if entry + ENTRY_BYTES < end:  # a value is often one past its home, which a branch would not foresee
+        entry += ENTRY_BYTES * (word_at(entry + ENTRY_BYTES) == key)
+    while word_at(entry) != key:
+        if not word_at(entry):
+            return UNKNOWN_ROW
+        entry = entry + ENTRY_BYTES if entry + ENTRY_BYTES < end else table
+    return word_at(entry + 8)
 
 
 @compiled
@@ -60,5 +67,5 @@ def _insert(index: Integers, keys: Integers, rows: Ids) -> None:
 def find_rows(index: Integers, keys: Integers) -> Ids:
     rows = np.empty(len(keys), np.int32)
     for position in range(len(keys)):
-        rows[position] = row_of(index, keys[position])
+        rows[position] = row_of(address_of(index), len(index), keys[position])
     return rows
