@@ -7,6 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dcn  # noqa: F401 (turns onnxruntime's telemetry off before any test imports it)
+from callers import client_of
+from servers import running_server
 
 # Test processes share the cores, so PyTorch's idle threads must not spin.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -44,3 +46,15 @@ def classes_model(tmp_path_factory):
     pq.write_table(pa.table({"length": length, "shape": shape, "size": size}), folder / "log.parquet")
     fit(folder / "log.parquet", folder / "sizes", data={"label": "size"}, training={"epochs": 4})
     return folder / "sizes"
+
+
+@pytest.fixture(scope="module")
+def server(demo_model):
+    with running_server(demo_model) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def client(server):
+    with client_of(server) as client:
+        yield client

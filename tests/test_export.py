@@ -86,7 +86,7 @@ def test_graph_has_one_external_table_no_batch_norm_and_weights_that_cannot_satu
     graph = onnx.load(result.path / "model.onnx", load_external_data=False).graph
     operators = [node.op_type for node in graph.node]
     assert operators.count("Gather") == 1
-    assert operators.count("Gemm") == 2  # the whole cross network, and the deep one's head
+    assert operators.count("Gemm") == 3  # two for the whole cross network, and the deep one's head
     assert "BatchNormalization" not in operators
     assert sum(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in graph.initializer) == 1
     integers = [

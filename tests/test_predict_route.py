@@ -24,18 +24,6 @@ PADDING = " " * 2**20
 
 
 @pytest.fixture(scope="module")
-def server(demo_model):
-    with running_server(demo_model) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with client_of(server) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def predictor(demo_model):
     return Predictor.load(demo_model)
 

@@ -8,24 +8,11 @@ import pytest
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from callers import binary_request, candidates, client_of, columns_of, packed
+from callers import binary_request, candidates, columns_of, packed
 from dcn import Predictor
-from servers import running_server
 
 INFER, PREDICT = "/v2/models/demo/infer", "/v1/models/demo:predict"
 PADDING = " " * 2**20
-
-
-@pytest.fixture(scope="module")
-def server(demo_model):
-    with running_server(demo_model) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def client(server):
-    with client_of(server) as client:
-        yield client
 
 
 @pytest.fixture(scope="module")

@@ -213,6 +213,7 @@ def test_dry_run_prints_settings_that_can_be_given_back(tmp_path):
         (["--label", "click", "--ignore", "sise"], "", "did you mean 'size'"),
         (["--label", "click", "--ignore", "size,colour"], "", "no column"),
         (["--label", "click", "--hashed", "size"], "", "COLUMN=VALUE"),
+        (["--label", "click", "--fixed", "colour=rde"], "", "'rde' is not among"),
         (["--label", "click", "--warm-start"], "", "needs an active version"),
         (["--label", "click", "--device", "tpu"], "", "cpu or cuda"),
         (["--label", "click"], "[model]\ndepth = 3", "model.depth"),

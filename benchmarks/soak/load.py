@@ -45,7 +45,13 @@ class Load:
     """
 
     def __init__(
-        self, port: int, requests: Sequence[bytes], *, rate: float = 0, connections: int = 4, awake: bool = False
+        self,
+        port: int,
+        requests: Sequence[bytes],
+        *,
+        rate: float = 0,
+        connections: int = 4,
+        awake: bool = False,
     ) -> None:
         self.port, self.requests, self.rate, self._awake = port, requests, rate, awake
         self.replies: list[Reply] = []

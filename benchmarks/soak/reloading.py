@@ -161,7 +161,11 @@ def tampering(server: Server, shelf: Shelf, rate: float, first: int) -> Outcome:
             harm(shelf.model / str(number) / name)
             harmed = time.monotonic()
             eventually(lambda: _settled(server, good), what=f"version {good} again")
-            recovered = time.monotonic()
+            settled = time.monotonic()
+            # If workers died, the requests that piled up meanwhile overload their successors for a moment.
+            eventually(lambda: all(reply.status == 200 for reply in load.replies[-round(rate) :]))
+            failed = [reply.sent + reply.seconds for reply in load.replies[:] if reply.status != 200]
+            recovered = max([settled, *failed])
             await_replies(load, 50)
             recoveries.append(recovered - harmed)
             late += len(shelf.wrong(load.between(harmed + 0.002, time.monotonic())))

@@ -1,6 +1,5 @@
 """The cross network. Its formulas run on PyTorch tensors in training and on graph nodes in the export."""
 
-from collections.abc import Sequence
 from typing import Any, Protocol, cast
 
 import torch
@@ -17,7 +16,7 @@ class Operations(Protocol):
     def tanh(self, x: Value, /) -> Value: ...
     def sigmoid(self, x: Value, /) -> Value: ...
     def softmax(self, x: Value, axis: int, /) -> Value: ...
-    def split(self, x: Value, sizes: list[int], axis: int, /) -> Sequence[Value]: ...
+    def cumprod(self, x: Value, axis: int, /) -> Value: ...
 
 
 TORCH = cast(Operations, torch)
@@ -88,17 +87,18 @@ class CrossNetwork(nn.Module):
     def _folded(self, x0: Value, head: Tensor | None, operations: Operations) -> Value:
         """All layers of `x = x0 * (x · w) + b + x` in one product.
 
-        Each `x` is `a * x0 + B`, where `B` sums the earlier biases. The next `a` is `a (1 + x0 · w) + B · w`.
+        Each `x` is `a * x0 + B`, where `B` sums the earlier biases. The next `a` is `a (1 + x0 · w) + B · w`,
+        so the last is a weighted sum of the running products of `1 + x0 · w`, from the last layer back.
         """
         weights = torch.stack([layer.weights["weight"] for layer in self.layers])
         sums = torch.stack([layer.weights["bias"] for layer in self.layers]).cumsum(0)
         shifts = (sums[:-1] * weights[1:]).sum(1)
-        depth = len(weights)
-        matrix = weights.T if head is None else torch.cat([weights.T, head], 1)
-        ones = (torch.arange(matrix.shape[1], device=matrix.device) < depth).to(matrix.dtype)
-        sizes = [1] * depth + ([] if head is None else [head.shape[1]])
-        products = operations.split(x0 @ matrix + ones, sizes, 1)
-        scale = products[0]
-        for product, shift in zip(products[1:depth], shifts, strict=True):
-            scale = scale * product + shift
-        return scale * x0 + sums[-1] if head is None else scale * products[-1] + sums[-1] @ head
+        coefficients = torch.cat([shifts.flip(0), weights.new_tensor([0, 1])])[:, None]
+        # The products start from 1. A head of one column can take its place, and so costs no pass over x0.
+        single = head if head is not None and head.shape[1] == 1 else None
+        first = torch.zeros_like(weights[:1]).T if single is None else single
+        ones = weights.new_tensor([single is None] + [1] * len(weights))
+        scale = operations.cumprod(x0 @ torch.cat([first, weights.flip(0).T], 1) + ones, 1) @ coefficients
+        if head is None:
+            return scale * x0 + sums[-1]
+        return (scale * (x0 @ head) if single is None else scale) + sums[-1] @ head

@@ -1,20 +1,24 @@
 """Training the embedding tables. They stay in the host's memory, also when the network is on a GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from dcn.compiled import Bytes, Ids, Singles
+from dcn.compiled import Bytes, Ids, Integers, Singles
 from dcn_training import sparse
 from dcn_training.blocks import Block
 from dcn_training.sparse import Clock
 from dcn_training.tables import NO_ROWS, Table, ids_by_field
 
 Gradients = tuple[Ids, Singles]  # of one table: rows, and a gradient for each
+Result = TypeVar("Result")
 _RANDOM_ROWS = 1024
+_ROWS_A_HELPER, _MOST_HELPERS = 2000, 3  # smaller batches are done before another thread has woken
+_POOL = ThreadPoolExecutor(_MOST_HELPERS, "dcn-tables")
 
 
 class TableOptimiser:
@@ -80,23 +84,42 @@ class Embeddings:
         self.learning = [optimiser for optimiser in self.optimisers if not optimiser.table.frozen]
         self._fields = [table.field for table in tables]
         self._width, self._click_rate = firsts[-1], click_rate
+        self._helpers = 0
+
+    def _each(self, work: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
+        """As `map`, on every core. Tables share nothing, so the result does not depend on the threads."""
+        jobs, results = iter(list(enumerate(zip(*columns, strict=True)))), {}
+
+        def drain() -> None:
+            for at, arguments in jobs:
+                results[at] = work(*arguments)
+
+        helpers = [_POOL.submit(drain) for _ in range(self._helpers)]
+        drain()
+        for helper in helpers:
+            helper.result()
+        return [results[at] for at in range(len(results))]
 
     def forward(self, block: Block, clicks: Singles, swaps: Bytes, clock: Clock) -> Singles:
         """The fields' vectors side by side. `swaps` has a line for each feature and a column for each row."""
         embedded = np.zeros((len(block), self._width), np.float32)
         targets = clicks, block.weights, self._click_rate
-        for optimiser, found in zip(self.optimisers, ids_by_field(self._fields, block.encoded), strict=True):
-            table = optimiser.table
-            entries = sparse.entries_of(
-                *found, table.field.first_row, table.stepped, swaps[table.field.feature]
-            )
+        self._helpers = min(torch.get_num_threads() - 1, len(block) // _ROWS_A_HELPER, _MOST_HELPERS)
+
+        def look_up(optimiser: TableOptimiser, found: tuple[Ids, Integers]) -> None:
+            table, field = optimiser.table, optimiser.table.field
+            entries = sparse.entries_of(*found, field.first_row, table.stepped, swaps[field.feature])
             optimiser.forward(entries, targets, embedded, clock)
+
+        self._each(look_up, self.optimisers, ids_by_field(self._fields, block.encoded))
         return embedded
 
     def backward(self, gradients: Singles) -> list[Gradients]:
-        return [optimiser.backward(gradients) for optimiser in self.learning]
+        return self._each(lambda optimiser: optimiser.backward(gradients), self.learning)
 
     def update(self, by_rank: Sequence[Sequence[Gradients]], clock: Clock) -> None:
-        for optimiser, *parts in zip(self.learning, *by_rank, strict=True):
+        def update_one(optimiser: TableOptimiser, *parts: Gradients) -> None:
             touched, sums = parts[0] if len(parts) == 1 else optimiser.merge(parts)
             sparse.update(optimiser.weights, optimiser.state, touched, sums, clock)
+
+        self._each(update_one, self.learning, *by_rank)

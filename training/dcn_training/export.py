@@ -12,7 +12,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from dcn import packing
-from dcn.encoder import Encoded, Encoder
+from dcn.encoder import OUT_OF_RANGE, UNKNOWN, Encoded, Encoder
+from dcn.errors import SettingsError
 from dcn.features import MISSING_ROW
 from dcn.graph import PADDING, sides_of
 from dcn.manifest import GRAPH_FILE, TABLES_FILE
@@ -20,10 +21,24 @@ from dcn_training.network import DeepLayer, Network
 from dcn_training.nodes import MIDDLE, Builder, Node, Stacked
 from dcn_training.quantise import HEADROOM, integer_network, quantise, steps_for
 from dcn_training.tables import embed
-from dcn_training.weights import Model
+from dcn_training.weights import Model, Schema
 
 _ALIGNMENT = 1 << 16  # onnxruntime maps external data only from a page boundary
 _CHUNK_ROWS = 1 << 18
+
+
+def encode_fixed(schema: Schema, fixed: Mapping[str, Any]) -> Encoded:
+    """One row in which the `fixed` features have their values, which training must have seen."""
+    names, counts = (
+        [feature.name for feature in schema.features],
+        np.empty((len(schema.features), 3), np.int64),
+    )
+    batch = packing.from_rows(names, [[fixed.get(name) for name in names]])
+    encoded = Encoder(schema.features, schema.index).encode(batch, counts)
+    for name, states in zip(names, counts, strict=True):
+        if states[UNKNOWN] or states[OUT_OF_RANGE]:
+            raise SettingsError(f"fixed: {fixed[name]!r} is not among the log's values of {name!r}")
+    return encoded
 
 
 def fix_features(model: Model, fixed: Mapping[str, Any]) -> Model:
@@ -31,9 +46,7 @@ def fix_features(model: Model, fixed: Mapping[str, Any]) -> Model:
     if not fixed:
         return model
     features, fields = model.schema.features, [table.field for table in model.tables]
-    row = [fixed.get(feature.name) for feature in features]
-    batch = packing.from_rows([feature.name for feature in features], [row])
-    encoded = Encoder(features, model.schema.index).encode(batch)
+    encoded = encode_fixed(model.schema, fixed)
     result = Model(model.schema, model.tables, copy.deepcopy(model.network), model.click_rate)
     result.vectors = list(model.vectors)
     embedded = embed(fields, model.vectors, encoded)[0].split([table.width for table in model.tables])

@@ -11,6 +11,7 @@ import torch
 from dcn.errors import DataError
 from dcn.manifest import Epoch
 from dcn_training.encoding import Rows, encode_log
+from dcn_training.export import encode_fixed
 from dcn_training.fingerprints import Seen
 from dcn_training.fitting import survey
 from dcn_training.loop import Loop
@@ -51,6 +52,7 @@ def learn(
         raise DataError("the ranks read different rows; give every rank the same files")
     if found.train_rows < 2 * ranks.size:
         raise DataError(f"{found.train_rows} rows are too few for {ranks.size} ranks")
+    encode_fixed(found.schema, settings.data.fixed)  # a mistake there should not wait for the export
     torch.manual_seed(settings.training.seed)
     model = (
         start.extended(found.schema, settings.model) if start else Model.blank(found.schema, settings.model)
@@ -71,7 +73,7 @@ def learn(
     if not found.valid_rows:
         epochs = 1 if source.latest_only else settings.training.epochs or EPOCHS_WITHOUT_VALIDATION
         recipe = dataclasses.replace(recipe, epochs=epochs)
-    loop = Loop(model, recipe, ranks, progress)
+    loop = Loop(model, recipe, ranks, progress, folder)
     if checkpoint:
         loop.resume(checkpoint, settings.model)
     loop.run(rows.train, rows.valid, checkpoint)

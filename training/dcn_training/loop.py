@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import time
 from pathlib import Path
 
@@ -25,11 +24,11 @@ PROGRESS = 2e-4  # an epoch that lowers the validation loss by a smaller share h
 
 
 class Loop:
-    def __init__(self, model: Model, recipe: Recipe, ranks: Ranks, progress: Progress) -> None:
+    def __init__(self, model: Model, recipe: Recipe, ranks: Ranks, progress: Progress, scratch: Path) -> None:
         self.best = model
         self.epochs: list[Epoch] = []
         self._optimiser = Optimiser(model, recipe, ranks)
-        self._recipe, self._ranks, self._progress = recipe, ranks, progress
+        self._recipe, self._ranks, self._progress, self._scratch = recipe, ranks, progress, scratch
 
     def run(self, train: Cache, valid: Cache, checkpoint: Path | None) -> None:
         """Train until progress stops. With no validation rows, the last epoch is the best."""
@@ -86,12 +85,8 @@ class Loop:
     def _save(self, checkpoint: Path) -> None:
         epochs = json.dumps([epoch.model_dump() for epoch in self.epochs]).encode()
         arrays = self.best.arrays() | self._optimiser.arrays() | {"epochs": np.frombuffer(epochs, np.uint8)}
-        partial = checkpoint.with_name(f"{checkpoint.name}.{os.getpid()}")
-        try:
-            save_arrays(arrays, partial)
-            partial.replace(checkpoint)
-        finally:
-            partial.unlink(missing_ok=True)
+        save_arrays(arrays, self._scratch / "checkpoint")
+        (self._scratch / "checkpoint").replace(checkpoint)
 
     def resume(self, checkpoint: Path, settings: ModelSettings) -> None:
         """Continue from the last finished epoch of the same run, if every rank can read it."""

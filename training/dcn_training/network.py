@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dcn_training.cross import CrossNetwork
 from dcn_training.settings import ModelSettings
@@ -32,9 +33,16 @@ class DeepLayer(nn.Module):
         self.dropout = settings.dropout
 
     def forward(self, hidden: Tensor) -> Tensor:
-        hidden = self.linear(hidden)
+        hidden = self._product(hidden)
         hidden = torch.relu_(hidden if self.norm is None else self.norm(hidden))
         return dropout(hidden, self.dropout) if self.training and self.dropout else hidden
+
+    def _product(self, hidden: Tensor) -> Tensor:
+        """In float32 a CPU's product goes to MKL, at half speed on AMD. This sends a large one to oneDNN."""
+        plain = hidden.is_cuda or torch.is_autocast_enabled("cpu") or len(hidden) < 1024
+        if plain or not (self.training and torch.backends.mkldnn.is_available()):
+            return functional.linear(hidden, self.linear.weight, self.linear.bias)
+        return functional.linear(hidden.to_mkldnn(), self.linear.weight, self.linear.bias).to_dense()
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The `[inputs, outputs]` matrix and the bias of the layer with its batch norm folded in."""

@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 from torch import Tensor
 
-OPSET, IR_VERSION = 18, 9
+OPSET, IR_VERSION = 26, 13  # the first with CumProd
 MIDDLE = 128  # the byte that stands for zero in a signed input
 
 
@@ -31,16 +31,11 @@ class Builder:
         self.initializers.append(numpy_helper.from_array(array, f"constant_{len(self.initializers)}"))
         return self.initializers[-1].name
 
-    def emit(
-        self, operator: str, inputs: Sequence[Any], outputs: int, attributes: dict[str, Any]
-    ) -> list["Node"]:
-        sources = [self.name_of(value) for value in inputs]
-        names = [f"{operator}_{len(self._nodes)}_{at}" for at in range(outputs)]
-        self._nodes.append(helper.make_node(operator, sources, names, **attributes))
-        return [Node(self, name) for name in names]
-
     def op(self, operator: str, *inputs: Any, **attributes: Any) -> "Node":
-        return self.emit(operator, inputs, 1, attributes)[0]
+        sources = [self.name_of(value) for value in inputs]
+        name = f"{operator}_{len(self._nodes)}"
+        self._nodes.append(helper.make_node(operator, sources, [name], **attributes))
+        return Node(self, name)
 
     def tanh(self, x: "Node", /) -> "Node":
         return self.op("Tanh", x)
@@ -51,8 +46,8 @@ class Builder:
     def softmax(self, x: "Node", axis: int, /) -> "Node":
         return self.op("Softmax", x, axis=axis)
 
-    def split(self, x: "Node", sizes: list[int], axis: int, /) -> list["Node"]:
-        return self.emit("Split", [x, np.array(sizes)], len(sizes), {"axis": axis})
+    def cumprod(self, x: "Node", axis: int, /) -> "Node":
+        return self.op("CumProd", x, np.int64(axis))
 
     def to_bytes(self, x: "Node", zero: int = MIDDLE) -> "Node":
         return self.op("QuantizeLinear", x, np.float32(1), np.uint8(zero))
