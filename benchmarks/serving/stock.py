@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pyarrow.compute as pc
@@ -29,6 +31,12 @@ class Stock(nn.Module):
         return torch.sigmoid(self.network(embedded, numbers))[:, 0]
 
 
+def running_products(x: torch.Tensor, axis: int) -> torch.Tensor:
+    """In place of `torch.cumprod`, which the stock exporter cannot translate."""
+    return torch.cat(list(accumulate(x.split(1, axis), torch.mul)), axis)
+
+
+@patch("torch.cumprod", running_products)
 def export(version: Path, folder: Path) -> None:
     """Write `model.onnx` and `features.json`."""
     features = Manifest.read(version).features
