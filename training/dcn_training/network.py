@@ -39,8 +39,8 @@ class DeepLayer(nn.Module):
 
     def _product(self, hidden: Tensor) -> Tensor:
         """In float32 a CPU's product goes to MKL, at half speed on AMD. This sends a large one to oneDNN."""
-        plain = hidden.is_cuda or torch.is_autocast_enabled("cpu") or len(hidden) < 1024
-        if plain or not (self.training and torch.backends.mkldnn.is_available()):
+        plain = not self.training or hidden.is_cuda or torch.is_autocast_enabled("cpu")
+        if plain or len(hidden) < 1024 or not torch.backends.mkldnn.is_available():
             return functional.linear(hidden, self.linear.weight, self.linear.bias)
         return functional.linear(hidden.to_mkldnn(), self.linear.weight, self.linear.bias).to_dense()
 
