@@ -2,7 +2,7 @@
 
 Each value of each feature has a hidden sign. The true logit is a sum of products of two or three signs, so
 the best possible log loss is known. Seven signs in ten are positive: with even signs, a third-order product
-shows nothing in single features or pairs, and none of these networks finds it.
+shows nothing in single features or pairs, which leaves a network little to follow.
 """
 
 import itertools
