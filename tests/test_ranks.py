@@ -1,13 +1,13 @@
 """Two real processes, on loopback."""
 
 import os
-import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from benchmarks.command import free_port
 from colours import COLOURS, colour_log, save
 from dcn import Predictor
 from dcn.manifest import Manifest
@@ -15,11 +15,6 @@ from trained import fit, small_settings
 
 SCRIPT = Path(__file__).parent.parent / "training" / "train_and_export.py"
 LOOPBACK = os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return str(listener.getsockname()[1])
 
 
 @pytest.fixture
@@ -50,7 +45,7 @@ def test_two_ranks_on_uneven_files_learn_what_one_does(files, tmp_path):
 
 def test_a_lost_rank_ends_the_job_and_publishes_nothing(files, tmp_path):
     command = [sys.executable, *arguments(files, tmp_path, epochs=10_000, patience=10_000)]
-    job = LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    job = LOOPBACK | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     with (
         subprocess.Popen(command, env=job | {"RANK": "0"}, stderr=subprocess.PIPE, text=True) as leader,
         subprocess.Popen(command, env=job | {"RANK": "1"}) as follower,

@@ -2,6 +2,7 @@
 
 import tempfile
 from datetime import UTC, datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -40,7 +41,6 @@ class Release:
         export(self._model, folder)
         self._exported = Exported(folder, self._model, self._threads)
         self._scored = self._exported.score(valid)
-        self._sample = self._draw_sample()
         self.manifest = self._describe("float32", ())
         self._check_against_pytorch()
         if plan.settings.export.precision != "float32":
@@ -85,7 +85,9 @@ class Release:
         self._exported, self._scored = exported, scored
         return None
 
-    def _draw_sample(self) -> insights.Sample:
+    @cached_property
+    def _sample(self) -> insights.Sample:
+        """Drawn when first needed, and so scored by the graph that was chosen."""
         block = self._valid.sample(SAMPLE_ROWS)
         return insights.Sample(
             block.encoded, block.labels, block.weights, self._exported.probabilities(block.encoded)
@@ -138,9 +140,7 @@ class Release:
 
     def write_report(self, folder: Path, manifest: Manifest) -> None:
         previous = self._plan.active.manifest if self._plan.active else None
-        write_report(
-            folder / REPORT_FILE, manifest, previous, self._draw_sample(), self._exported.probabilities
-        )
+        write_report(folder / REPORT_FILE, manifest, previous, self._sample, self._exported.probabilities)
 
 
 def _class_means(scored: Scored) -> tuple[float, ...]:
