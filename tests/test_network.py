@@ -7,7 +7,7 @@ import torch
 
 from dcn.features import Feature, Scaling, fields_of
 from dcn_training.cross import CrossLayer, CrossNetwork
-from dcn_training.network import Network, dropout
+from dcn_training.network import Network, dropout_mask
 from dcn_training.settings import ModelSettings
 from dcn_training.tables import Table
 
@@ -118,7 +118,7 @@ def test_paper_width(size, width):
 
 def test_dropout_keeps_the_mean_and_changes_its_mask():
     torch.manual_seed(0)
-    first, second = (dropout(torch.ones(500, 200), 0.25) for _ in range(2))
+    first, second = (dropout_mask(torch.ones(500, 200), 0.25) for _ in range(2))
     assert (first == 0).float().mean().item() == pytest.approx(0.25, abs=0.01)
     assert first.mean().item() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).float().mean().item() == pytest.approx(0.0625, abs=0.01)

@@ -1,5 +1,8 @@
 """Rows a second over a whole epoch, beside FuxiCTR and torch-rechub."""
 
+import statistics
+from collections import defaultdict
+
 import numpy as np
 
 from benchmarks.accuracy.datasets import DATASETS
@@ -10,6 +13,7 @@ from benchmarks.training.bench import SEED, Bench, rate, verdict
 from benchmarks.training.network import BATCH_SIZE, CROSS_LAYERS, DEEP, THREADS, WIDTH, dcn_settings
 
 ROWS, VOCABULARY = 60 * BATCH_SIZE, 1_000_000
+ROUNDS = 3
 PEERS = {"fuxictr": "with_fuxictr", "torch-rechub": "with_rechub"}
 TARGETS = {"bfloat16": 5, "float32": 2}
 
@@ -24,19 +28,31 @@ def measure(bench: Bench) -> dict:
     train, arrays = splits["train"], bench.folder / "encoded.npz"
     np.savez(arrays, label=train.labels, **train.ids, **train.numbers)
 
-    rates, table_rows = {"dcn": {}}, dict.fromkeys(PEERS, sum(sizes.values()))
-    for arithmetic in TARGETS if bfloat16 else ["float32"]:
-        run = bench.train(
-            bench.folder / arithmetic, rows, vocabulary, dcn_settings(epochs=3, arithmetic=arithmetic)
-        )
-        rates["dcn"][arithmetic] = rate(run["epochs"][1:])  # the first is the warm-up
-        table_rows["dcn"] = run["embedding_rows"]
-    for peer, module in PEERS.items():
-        job = {"arrays": str(arrays), "sizes": sizes, "seed": SEED, "bfloat16": bfloat16}
-        result = run_peer(peer, f"benchmarks.training.{module}", job, bench.folder)
-        rates[peer] = result["rates"]
-        bench.versions |= {f"{package} ({peer})": version for package, version in result["versions"].items()}
-    return {"rows": rows, "embedding_rows": table_rows, "rates": rates}
+    rounds = {library: defaultdict(list) for library in ("dcn", *PEERS)}
+    table_rows = dict.fromkeys(PEERS, sum(sizes.values()))
+    for number in range(ROUNDS):
+        for arithmetic in TARGETS if bfloat16 else ["float32"]:
+            run = bench.train(
+                bench.folder / f"{arithmetic}-{number}",
+                rows,
+                vocabulary,
+                dcn_settings(epochs=3, arithmetic=arithmetic),
+            )
+            rounds["dcn"][arithmetic].append(rate(run["epochs"][1:]))  # the first is the warm-up
+            table_rows["dcn"] = run["embedding_rows"]
+        for peer, module in PEERS.items():
+            job = {"arrays": str(arrays), "sizes": sizes, "seed": SEED, "bfloat16": bfloat16}
+            result = run_peer(peer, f"benchmarks.training.{module}", job, bench.folder)
+            for variant, value in result["rates"].items():
+                rounds[peer][variant].append(value)
+            bench.versions |= {
+                f"{package} ({peer})": version for package, version in result["versions"].items()
+            }
+    rates = {
+        library: {variant: round(statistics.median(values)) for variant, values in variants.items()}
+        for library, variants in rounds.items()
+    }
+    return {"rows": rows, "embedding_rows": table_rows, "rates": rates, "rounds": rounds}
 
 
 def markdown(result: dict) -> str:
@@ -61,7 +77,8 @@ def markdown(result: dict) -> str:
     return "\n".join(
         [
             "## Speed\n",
-            f"{result['rows']:,} rows an epoch, after a warm-up. Width {WIDTH}, "
+            f"{result['rows']:,} rows an epoch, after a warm-up: the median of {ROUNDS} interleaved rounds. "
+            f"Width {WIDTH}, "
             f"{CROSS_LAYERS} vector cross layers, "
             f"{len(DEEP)} x {DEEP[0]} with batch norm, batch {BATCH_SIZE:,}, {THREADS} threads. "
             "The peers cut their batches from arrays in memory. "

@@ -18,12 +18,12 @@ _CORE = Path(__file__).parent
 
 @cache
 def stamp_of(module: Path) -> bytes:
-    """A digest of a source file and of each core module whose names it imports, however indirectly."""
+    """A digest of a source file and of each module of ours whose names it imports, however indirectly."""
     source = module.read_bytes()
-    imported = re.findall(rb"^from dcn\.(\w+) import", source, re.MULTILINE)
-    return hashlib.sha256(
-        source + b"".join(stamp_of(_CORE / f"{name.decode()}.py") for name in imported)
-    ).digest()
+    imported = re.findall(r"^from dcn(_\w+)?\.(\w+) import", source.decode(), re.MULTILINE)
+    # Imports point one way, so a module that is not the core's is of the same package.
+    stamps = [stamp_of((module.parent if own else _CORE) / f"{name}.py") for own, name in imported]
+    return hashlib.sha256(b"".join([source, *stamps])).digest()
 
 
 class _Stamped:

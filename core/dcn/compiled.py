@@ -60,7 +60,7 @@ def _load(builder: Any, address: Any, bits: int) -> Any:
     return builder.zext(word, ir.IntType(64))
 
 
-def _prefetch(builder: Any, address: Any) -> Any:
+def emit_prefetch(builder: Any, address: Any) -> Any:
     pointer, flag = ir.IntType(8).as_pointer(), ir.IntType(32)
     shape = ir.FunctionType(ir.VoidType(), [pointer, flag, flag, flag])
     function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], shape)
@@ -80,9 +80,12 @@ _integer = numba.int64(numba.int64)
 byte_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 8))
 word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 64))
 set_byte: Callable[[int, int], None] = intrinsic(_store_byte)
-prefetch: Callable[[int], int] = _operation(_integer, _prefetch)
+prefetch: Callable[[int], int] = _operation(_integer, emit_prefetch)
 float_of_bits: Callable[[int], float] = _operation(
     numba.float64(numba.int64), lambda builder, bits: builder.bitcast(bits, ir.DoubleType())
+)
+bits_of_float: Callable[[float], int] = _operation(
+    numba.int64(numba.float64), lambda builder, real: builder.bitcast(real, ir.IntType(64))
 )
 
 

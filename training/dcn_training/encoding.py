@@ -12,7 +12,6 @@ from dcn.encoder import Encoder
 from dcn.errors import DataError
 from dcn.evaluation import weights_before_sampling
 from dcn.features import Rates
-from dcn_training import sparse
 from dcn_training.blocks import Block
 from dcn_training.cache import Cache
 from dcn_training.fitting import Survey
@@ -21,6 +20,7 @@ from dcn_training.progress import Progress
 from dcn_training.ranks import Ranks
 from dcn_training.rawrows import take_rows
 from dcn_training.source import Source
+from dcn_training.statistics import tally
 from dcn_training.tables import ids_by_field
 from dcn_training.weights import Model
 
@@ -75,7 +75,7 @@ def encode_log(
             clicks = clicks_of(learned, model)
             for table, ids in zip(model.tables, ids_by_field(fields, learned.encoded), strict=True):
                 if len(table.tallies):
-                    sparse.tally(table.tallies, *ids, table.field.first_row, clicks, learned.weights)
+                    tally(table.tallies, *ids, table.field.first_row, clicks, learned.weights)
             # Rows are dealt in turn, so uneven files still give every rank the same work.
             mine = np.arange((ranks.rank - dealt) % ranks.size, len(learned), ranks.size)
             train.add(learned if ranks.size == 1 else learned.take(mine))

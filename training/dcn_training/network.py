@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from dcn_training.activation import normed_relu
 from dcn_training.cross import CrossNetwork
 from dcn_training.settings import ModelSettings
 
@@ -16,11 +17,11 @@ def _mask_pool(size: int, share: float, dtype: torch.dtype, device: torch.device
     return (kept / (1 - share)).to(device, dtype)
 
 
-def dropout(x: Tensor, share: float) -> Tensor:
+def dropout_mask(x: Tensor, share: float) -> Tensor:
     """Masks are cut from a random place in one pool: drawing them afresh costs more than the layer."""
     pool = _mask_pool((1 << x.numel().bit_length()) + 65536, share, x.dtype, x.device)
     start = int(torch.randint(len(pool) - x.numel(), ()))
-    return x * pool[start : start + x.numel()].view_as(x)
+    return pool[start : start + x.numel()].view_as(x)
 
 
 class DeepLayer(nn.Module):
@@ -34,8 +35,11 @@ class DeepLayer(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         hidden = self._product(hidden)
+        mask = dropout_mask(hidden, self.dropout) if self.training and self.dropout else None
+        if self.training and self.norm is not None and hidden.is_cpu:
+            return normed_relu(hidden, self.norm, mask)
         hidden = torch.relu_(hidden if self.norm is None else self.norm(hidden))
-        return dropout(hidden, self.dropout) if self.training and self.dropout else hidden
+        return hidden if mask is None else hidden * mask
 
     def _product(self, hidden: Tensor) -> Tensor:
         """In float32 a CPU's product goes to MKL, at half speed on AMD. This sends a large one to oneDNN."""
@@ -75,7 +79,7 @@ class Network(nn.Module):
         return cross if len(cross) else None, deep if len(deep) else None
 
     def stack(self, embedded: Tensor, numbers: Tensor) -> Tensor:
-        filled = torch.where(numbers.isnan(), self.fill, numbers)
+        filled = numbers.nan_to_num().addcmul(numbers.isnan(), self.fill)  # quicker than `where`
         return torch.cat([embedded, filled.to(embedded.dtype)], 1)
 
     def forward(self, embedded: Tensor, numbers: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.optim.adam import adam
 
 from dcn.compiled import Bytes, Singles
-from dcn_training import sparse
+from dcn_training import lookup, sparse
 from dcn_training.blocks import Block
 from dcn_training.embeddings import Embeddings
 from dcn_training.ranks import Ranks
@@ -43,7 +43,9 @@ class Optimiser:
         self._network = copy.deepcopy(model.network).to(recipe.device).train()
         self._norms = [layer for layer in self._network.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
         self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm)
-        self._weights, self._gradients = self._flatten()
+        self._parameters = sorted(self._network.parameters(), key=lambda parameter: parameter.ndim < 2)
+        self._weights = self._flatten()
+        self._gradients = torch.zeros(sum(map(torch.numel, self._parameters)), device=recipe.device)
         matrices = sum(parameter.numel() for parameter in self._network.parameters() if parameter.ndim > 1)
         self._matrices = self._weights[:matrices]  # they come first, and only they decay
         self._moments = torch.zeros(2, len(self._gradients), device=recipe.device)
@@ -55,23 +57,18 @@ class Optimiser:
         features = model.schema.features
         self._numeric = [at for at, feature in enumerate(features) if feature.kind == "numeric"]
         # Every feature needs a fitted meaning for missing and for unknown, even if the log has neither.
-        self._missing_shares = np.array([[recipe.missing_share(feature)] for feature in features], np.float32)
-        self._swap_shares = self._missing_shares + np.array(
-            [[UNKNOWN_SHARE * feature.has_vocabulary] for feature in features], np.float32
-        )
+        missing = np.array([[recipe.missing_share(feature)] for feature in features])
+        unknown = np.array([[UNKNOWN_SHARE * feature.has_vocabulary] for feature in features])
+        shares = np.array([missing, missing + unknown])
+        self._missing_shares, self._swap_shares = (shares * 2**16).astype(np.uint16)  # as the draws are
 
-    def _flatten(self) -> tuple[Tensor, Tensor]:
+    def _flatten(self) -> Tensor:
         """Move the parameters, then batch norm's statistics, into one tensor, so each update is one call."""
-        parameters = sorted(self._network.parameters(), key=lambda parameter: parameter.ndim < 2)
-        tensors = [*parameters, *(buffer for buffer in self._network.buffers() if buffer.is_floating_point())]
+        tensors = [*self._parameters, *filter(torch.is_floating_point, self._network.buffers())]
         weights = torch.cat([tensor.detach().ravel() for tensor in tensors])
         for tensor, part in zip(tensors, weights.split([tensor.numel() for tensor in tensors]), strict=True):
             tensor.data = part.view_as(tensor)
-        sizes = [parameter.numel() for parameter in parameters]
-        gradients = torch.zeros(sum(sizes), device=weights.device)
-        for parameter, part in zip(parameters, gradients.split(sizes), strict=True):
-            parameter.grad = part.view_as(parameter)
-        return weights, gradients
+        return weights
 
     def begin_epoch(self, averaged_steps: float) -> None:
         self._forgetting = 1 / averaged_steps
@@ -83,22 +80,23 @@ class Optimiser:
         )
 
     def _swaps(self, rows: int, random: np.random.Generator) -> Bytes:
-        draws = random.random((len(self._swap_shares), rows), np.float32)
+        size = len(self._swap_shares) * rows
+        draws = random.bit_generator.random_raw(size // 4 + 1).view(np.uint16)[:size].reshape(-1, rows)
         swapped, missing = (
             (draws < self._swap_shares).view(np.uint8),
             (draws < self._missing_shares).view(np.uint8),
         )
-        swaps: Bytes = swapped * np.uint8(sparse.AS_UNKNOWN) - missing  # AS_MISSING is one less
+        swaps: Bytes = swapped * np.uint8(lookup.AS_UNKNOWN) - missing  # AS_MISSING is one less
         return swaps
 
     def step(self, block: Block, random: np.random.Generator) -> float:
         """Learn from one batch, and return its loss."""
         self._step += 1
         recipe, clock, swaps = self._recipe, self._clock(), self._swaps(len(block), random)
-        looked_up = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock)
-        embedded = torch.from_numpy(looked_up).to(recipe.device, recipe.dtype).requires_grad_()
+        looked_up = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock, recipe.dtype)
+        embedded = looked_up.to(recipe.device).requires_grad_()
         numbers = np.where(
-            swaps[self._numeric].T == sparse.AS_MISSING, np.float32("nan"), block.encoded.numbers
+            swaps[self._numeric].T == lookup.AS_MISSING, np.float32("nan"), block.encoded.numbers
         )
         numbers_in, labels, weights = (
             torch.from_numpy(array).to(recipe.device) for array in (numbers, block.labels, block.weights)
@@ -108,12 +106,9 @@ class Optimiser:
         with recipe.autocast():
             logits = self._network(embedded, numbers_in)
         loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
-        self._gradients.zero_()
-        (loss / self._ranks.size).backward()
-
-        assert embedded.grad is not None
-        sparse_gradients = self._embeddings.backward(embedded.grad.float().cpu().numpy())
-        self._embeddings.update(self._ranks.exchange(sparse_gradients), clock)
+        upstream, *gradients = torch.autograd.grad(loss / self._ranks.size, [embedded, *self._parameters])
+        self._embeddings.update(self._ranks.exchange(self._embeddings.backward(upstream.cpu())), clock)
+        torch.cat([gradient.ravel() for gradient in gradients], out=self._gradients)
         self._ranks.sum(self._gradients)
         self._update_network()
         return loss.item()
@@ -145,7 +140,7 @@ class Optimiser:
 
     def averaged(self) -> Model:
         """The model at the running average of its weights. Call it at the end of every epoch."""
-        tables = [optimiser.averaged(self._clock(), self._mass) for optimiser in self._embeddings.optimisers]
+        tables = self._embeddings.averaged(self._clock(), self._mass)
         network, current = copy.deepcopy(self._model.network).to(self._recipe.device), self._weights.clone()
         self._weights.copy_(self._average / self._mass)
         network.load_state_dict(self._network.state_dict())

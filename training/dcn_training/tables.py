@@ -9,8 +9,8 @@ import torch
 from dcn.compiled import Ids, Integers, Singles
 from dcn.encoder import Encoded
 from dcn.features import FIRST_VALUE_ROW, STEPS, Feature, Field
-from dcn_training import sparse
 from dcn_training.settings import ModelSettings
+from dcn_training.statistics import STATISTICS, describe_table
 
 NO_ROWS = np.empty((0, 0), np.float32)
 
@@ -39,7 +39,7 @@ class Table:
         if counted and values <= settings.one_hot:
             return cls(field, np.eye(rows, dtype=np.float32), NO_ROWS, stepped, frozen=True)
         width = round(6 * values**0.25) if settings.embedding_dim == "paper" else settings.embedding_dim
-        weights = np.zeros((rows + sparse.STATISTICS * counted, width), np.float32)
+        weights = np.zeros((rows + STATISTICS * counted, width), np.float32)
         return cls(
             field, weights, np.zeros((rows, 2), np.float32) if counted else NO_ROWS, stepped, frozen=False
         )
@@ -57,8 +57,8 @@ class Table:
             return np.concatenate([self.weights[:1], np.stack(between, 1)], dtype=np.float32)
         if not len(self.tallies):
             return self.weights
-        own, directions = torch.from_numpy(self.weights).split([len(self.tallies), sparse.STATISTICS])
-        statistics = torch.from_numpy(sparse.describe_all(self.tallies, click_rate))
+        own, directions = torch.from_numpy(self.weights).split([len(self.tallies), STATISTICS])
+        statistics = torch.from_numpy(describe_table(self.tallies, click_rate))
         vectors: Singles = own.clone().addmm_(statistics, directions).numpy()  # in place: no autocast
         return vectors
 

@@ -1,0 +1,169 @@
+"""Sixteen float32 side by side, for compiled loops over short rows.
+
+Left to itself, the compiler spends longer setting up a loop over an embedding than running it, and
+knows no bfloat16. Here an array of uint16 holds bfloat16. A row's columns must be adjacent in memory.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+from numpy.typing import NDArray
+
+from dcn.compiled import emit_prefetch
+
+LANES = 16
+AHEAD = 16  # rows that are asked for before they are needed
+
+Lanes = Any  # has `+`, `-` and `*`, with other lanes or with a number
+Matrix = NDArray[Any]  # of float32 or bfloat16
+
+_INDEX = ir.IntType(32)
+_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INDEX, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
+
+
+def matrix_of(tensor: torch.Tensor) -> Matrix:
+    """A host tensor's own memory, as these loops take it."""
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+class _LanesType(numba.types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__("Lanes")
+
+
+_LANES = _LanesType()
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _repeated(builder: Any, value: Any) -> Any:
+    vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INDEX(0))
+    return builder.shuffle_vector(vector, vector, _WORDS(None))
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
+    return value if kind == _LANES else _repeated(builder, context.cast(builder, value, kind, numba.float32))
+
+
+def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    shape = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
+
+
+def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any, Any]:
+    """The stored type, the address of `matrix[row, column]`, whether all lanes fit the row, and which do."""
+    kind = signature.args[0]
+    matrix = context.make_array(kind)(context, builder, arguments[0])
+    row, column = (context.cast(builder, arguments[at], signature.args[at], numba.intp) for at in (1, 2))
+    stored = _HALVES if kind.dtype == numba.uint16 else _FLOATS
+    size = row.type(kind.dtype.bitwidth // 8)
+    offset = builder.add(
+        builder.mul(row, builder.extract_value(matrix.strides, 0)), builder.mul(column, size)
+    )
+    address = cgutils.pointer_add(builder, matrix.data, offset, stored.as_pointer())
+    left = builder.trunc(builder.sub(builder.extract_value(matrix.shape, 1), column), _INDEX)
+    within = builder.icmp_signed("<", _WORDS(list(range(LANES))), _repeated(builder, left))
+    return stored, address, builder.icmp_signed(">=", left, _INDEX(LANES)), within
+
+
+def _suffix(stored: Any) -> str:
+    return f"v{LANES}{'i16' if stored == _HALVES else 'f32'}.p0"
+
+
+def _read(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored, address, whole, within = _place(context, builder, signature, arguments)
+        slot = cgutils.alloca_once(builder, stored)
+        with builder.if_else(whole, likely=True) as (plainly, masked):  # few processors mask at no cost
+            with plainly:
+                builder.store(builder.load(address, align=2), slot)
+            with masked:
+                name = f"llvm.masked.load.{_suffix(stored)}"
+                builder.store(_call(builder, name, stored, address, _INDEX(2), within, stored(None)), slot)
+        if stored == _FLOATS:
+            return builder.load(slot)
+        return builder.bitcast(builder.shl(builder.zext(builder.load(slot), _WORDS), _WORDS(16)), _FLOATS)
+
+    return _LANES(matrix, row, column), emit
+
+
+def _write(typing_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        (stored, address, whole, within), value = _place(context, builder, signature, arguments), arguments[3]
+        if stored == _HALVES:  # to the nearest, and a tie to the even one
+            bits = builder.bitcast(value, _WORDS)
+            odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
+            bits = builder.add(builder.add(bits, odd), _WORDS(0x7FFF))
+            value = builder.trunc(builder.lshr(bits, _WORDS(16)), _HALVES)
+        with builder.if_else(whole, likely=True) as (plainly, masked):
+            with plainly:
+                builder.store(value, address, align=2)
+            with masked:
+                name = f"llvm.masked.store.{_suffix(stored)}"
+                _call(builder, name, ir.VoidType(), value, address, _INDEX(2), within)
+
+    return numba.void(matrix, row, column, lanes), emit
+
+
+def _fetch(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        emit_prefetch(
+            builder, builder.ptrtoint(_place(context, builder, signature, arguments)[1], ir.IntType(64))
+        )
+
+    return numba.void(matrix, row, column), emit
+
+
+def _elementwise(emit: Callable[..., Any]) -> Any:
+    def typed(typing_context: Any, left: Any, right: Any) -> Any:
+        return _LANES(left, right), lambda context, builder, signature, arguments: emit(
+            builder, *(_as_lanes(context, builder, *it) for it in zip(arguments, signature.args, strict=True))
+        )
+
+    return intrinsic(typed)
+
+
+def _define(instruction: str, *operators: Any) -> None:
+    apply = _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    for symbol in operators:
+        overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if _LANES in (a, b) else None)
+
+
+_define("fadd", operator.add, operator.iadd)
+_define("fsub", operator.sub, operator.isub)
+_define("fmul", operator.mul, operator.imul)
+
+
+def _zeros(typing_context: Any) -> Any:
+    return _LANES(), lambda *_: _FLOATS(None)
+
+
+def _total(typing_context: Any, lanes: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        sums, span = arguments[0], LANES
+        while span := span // 2:
+            others = builder.shuffle_vector(sums, sums, _WORDS([lane ^ span for lane in range(LANES)]))
+            sums = builder.fadd(sums, others)
+        return builder.extract_element(sums, _INDEX(0))
+
+    return numba.float32(lanes), emit
+
+
+# Lanes past the end of a row read as zero, and are not written.
+read: Callable[[Matrix, int, int], Lanes] = intrinsic(_read)
+write: Callable[[Matrix, int, int, Lanes], None] = intrinsic(_write)
+fetch: Callable[[Matrix, int, int], None] = intrinsic(_fetch)  # into the cache; any row will do
+zeros: Callable[[], Lanes] = intrinsic(_zeros)
+total: Callable[[Lanes], float] = intrinsic(_total)
+# The second, or zero where the first is not above zero. As in a ReLU, NaN passes.
+where_positive: Callable[[Lanes, Lanes], Lanes] = _elementwise(
+    lambda builder, gate, value: builder.select(
+        builder.fcmp_unordered(">", gate, _FLOATS(None)), value, _FLOATS(None)
+    )
+)
