@@ -68,18 +68,19 @@ def emit_prefetch(builder: Any, address: Any) -> Any:
     return address
 
 
-def _store_byte(typing_context: Any, address: Any, value: Any) -> Any:
+def _store(bits: int) -> Any:
     def emit(context: Any, builder: Any, _: Any, arguments: Any) -> None:
-        byte = ir.IntType(8)
-        builder.store(builder.trunc(arguments[1], byte), builder.inttoptr(arguments[0], byte.as_pointer()))
+        kind = ir.IntType(bits)
+        builder.store(builder.trunc(arguments[1], kind), builder.inttoptr(arguments[0], kind.as_pointer()))
 
-    return numba.void(numba.int64, numba.int64), emit
+    return intrinsic(lambda typing_context, address, value: (numba.void(numba.int64, numba.int64), emit))
 
 
 _integer = numba.int64(numba.int64)
 byte_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 8))
 word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 64))
-set_byte: Callable[[int, int], None] = intrinsic(_store_byte)
+set_byte: Callable[[int, int], None] = _store(8)
+set_word: Callable[[int, int], None] = _store(64)
 prefetch: Callable[[int], int] = _operation(_integer, emit_prefetch)
 float_of_bits: Callable[[int], float] = _operation(
     numba.float64(numba.int64), lambda builder, bits: builder.bitcast(bits, ir.DoubleType())

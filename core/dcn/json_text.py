@@ -8,7 +8,7 @@ import codecs
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -42,11 +42,6 @@ def bytes_of(text: Any) -> Bytes:
     return array if type(text) is bytes else read_only(array)
 
 
-def most_objects(text: Text) -> int:
-    """An upper bound that costs next to nothing: braces inside strings count too."""
-    return _count_braces(bytes_of(text))
-
-
 def value_count(text: Text) -> int:
     """About how many values decoding would create, and never fewer."""
     return _survey(bytes_of(text))[_VALUES]
@@ -77,14 +72,21 @@ def standard(text: Text) -> Text:
 def decoded(text: Text, place: Place, object_hook: ObjectHook | None = None) -> Any:
     """Plain objects, unless they would take too much memory."""
     if len(text) > WHOLE_BYTES:
-        if members := {} if is_array(text) else members_of(text, place):
-            place = (*place, shortened(max(members, key=lambda name: len(members[name]))))
-        raise TooLarge(TOO_HEAVY, place)
+        raise too_heavy(text, place)
     return decode_any(text, object_hook)
 
 
+def too_heavy(text: Text, place: Place) -> TooLarge:
+    if members := {} if is_array(text) else members_of(text, place):
+        place = (*place, shortened(max(members, key=lambda name: len(members[name]))))
+    return TooLarge(TOO_HEAVY, place)
+
+
 def decode_any(text: Text, object_hook: ObjectHook | None = None) -> Any:
-    """Slow, but lone surrogates and endless numbers get through to where their place is known."""
+    """Even lone surrogates and endless numbers get through, to where their place is known."""
+    if object_hook is None:
+        with suppress(msgspec.MsgspecError, UnicodeError):
+            return msgspec.json.decode(text)
     return json.loads(bytes(text), parse_int=_integer, object_hook=object_hook)
 
 
@@ -160,17 +162,8 @@ def refusals() -> Iterator[None]:
 
 def warm_up(most_items: int) -> None:
     """Compile and build now what a request would otherwise wait for."""
-    for scan in (most_objects, standard):
-        scan(b"NaN")
+    standard(b"NaN")
     _slots_decoder(most_items)
-
-
-@compiled
-def _count_braces(text: Bytes) -> int:
-    count = 0
-    for at in range(len(text)):
-        count += text[at] == _BRACE
-    return count
 
 
 @compiled

@@ -38,7 +38,8 @@ class _NormedRelu(torch.autograd.Function):
         matrix, outputs = matrix_of(inputs), torch.empty_like(inputs)
         figures = np.empty((_SLOPE + 1, matrix.shape[1]), np.float32)
         ctx.inputs = inputs.detach()
-        layer = ctx.layer = team_for(matrix.size), matrix, matrix[:0] if mask is None else matrix_of(mask), figures
+        kept = matrix[:0] if mask is None else matrix_of(mask)
+        layer = ctx.layer = team_for(matrix.size), matrix, kept, figures
         learned = tuple(map(matrix_of, (weight, bias, norm.running_mean, norm.running_var)))
         _forward(*layer, learned, norm.eps, float(norm.momentum), matrix_of(outputs))
         return outputs
