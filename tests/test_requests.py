@@ -62,7 +62,7 @@ def test_every_layout_and_size_gives_the_values_that_were_sent(names, pairs, sha
         request = layout | {"context": {third: shared}}
         body = json.dumps(request).encode()
         assert cells_of(reader.reader.read_objects(**request)) == expected
-        for text in (body, body, body + PADDING):  # the second time, the label is a known name
+        for text in (body, body + PADDING, body + 4 * PADDING):
             assert cells_of(reader.read(text, [])) == expected
 
 
@@ -112,8 +112,8 @@ def test_python_callers_may_give_arrays_and_any_number_of_rows():
 
 
 def read_tensor(datatype, data, rows, width=1):
-    plan = [0, *tensors.DATATYPES[datatype], 0, width, 0, len(data)]
-    return list(tensors.batches_of(RequestReader(["a"]), np.frombuffer(data, np.uint8), plan, rows, width))
+    plan = np.array([[0, *tensors.DATATYPES[datatype], 0, width, 0, len(data)]])
+    return list(tensors.batches_of(RequestReader(["a"]), np.frombuffer(data, np.uint8), plan, rows))
 
 
 @pytest.mark.parametrize("datatype", [*NUMPY_TYPES, "BF16"])

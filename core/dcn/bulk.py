@@ -9,7 +9,7 @@ import numpy as np
 from dcn.batch import Batch
 from dcn.compiled import Doubles, Integers
 from dcn.cpus import available_cpus
-from dcn.encoder import MISSING, UNKNOWN
+from dcn.encoder_loop import MISSING, UNKNOWN
 from dcn.errors import DataError
 from dcn.files import model_log, nearest_column, scoring_batches
 from dcn.predictor import Predictor

@@ -8,7 +8,7 @@ import unicodedata
 import numpy as np
 
 from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, LENGTH_MASK, MISSING, NORMAL, SINGLE, TEXT, UINT
-from dcn.compiled import Bytes, byte_at, compiled, float_of_bits, inlined, set_byte, word_at
+from dcn.compiled import Bytes, byte_at, bytes_reversed, compiled, float_of_bits, inlined, set_byte, word_at
 
 # Why a cell could not be read. They are negative, so that they can stand in place of a length.
 NEEDS_PYTHON, INEXACT, NOT_A_NUMBER, INFINITE, NOT_A_TIME, NOT_SINGLE, TOO_LONG = range(-1, -8, -1)
@@ -134,6 +134,15 @@ def _without_zero_fraction(start: int, end: int) -> tuple[int, int]:
 
 
 @inlined
+def _short_word(start: int, end: int) -> int:
+    """One to seven bytes as a big-endian number. The whole word is read, from a side within their page."""
+    spare = 8 * (start + 8 - end)
+    if start & 4095 <= 4088:
+        return int(np.int64(np.uint64(bytes_reversed(word_at(start))) >> np.uint64(spare)))
+    return bytes_reversed(word_at(end - 8)) & ((1 << (64 - spare)) - 1)
+
+
+@inlined
 def category(tag: int, value: int, text: int, scratch: int, stable: int) -> tuple[int, int]:
     """The address and length of a cell's canonical text: 0 long if missing, negative if unreadable."""
     if tag == TEXT or tag == NORMAL:
@@ -142,9 +151,8 @@ def category(tag: int, value: int, text: int, scratch: int, stable: int) -> tupl
         while at + 8 <= end:
             bits |= word_at(at)
             at += 8
-        while at < end:
-            bits |= byte_at(at)
-            at += 1
+        if at < end:
+            bits |= _short_word(at, end)
         if bits & -0x7F7F7F7F7F7F7F80:  # the top bit of any byte: not ASCII
             return start, end - start if tag == NORMAL or _is_stable(start, end, stable) else NEEDS_PYTHON
         if end - start >= 3:
@@ -185,10 +193,7 @@ def key_of(start: int, length: int, salt: int) -> int:
         key = mix(key ^ word_at(start))
         start += 8
     if start < end:
-        tail = 0
-        for at in range(start, end):
-            tail = (tail << 8) | byte_at(at)
-        key = mix(key ^ tail)
+        key = mix(key ^ _short_word(start, end))
     return key if key else 1
 
 
@@ -235,16 +240,18 @@ def _parse_number(start: int, end: int) -> tuple[float, int]:
 
 
 @inlined
+def plain_number(tag: int, value: int) -> float:
+    """A cell that holds no text as a number, and any other as NaN."""
+    whole = float(np.uint64(value)) if tag == UINT else float(value)
+    real = float_of_bits(value) if (tag == FLOAT) | (tag == SINGLE) else math.nan
+    return whole if (tag == INT) | (tag == UINT) | (tag == BOOL) else real
+
+
+@inlined
 def number(tag: int, value: int, text: int) -> tuple[float, int]:
     """A cell as a number, NaN if missing, and 0 or the reason why it is none."""
-    if tag == INT or tag == BOOL:
-        return float(value), 0
-    if tag == UINT:
-        return float(np.uint64(value)), 0
-    if tag == FLOAT or tag == SINGLE:
-        return float_of_bits(value), 0
-    if tag == MISSING:
-        return math.nan, 0
+    if tag != TEXT and tag != NORMAL:
+        return plain_number(tag, value), 0
     start, end = trimmed(value, text)
     real, fault = _parse_number(start, end)
     if fault and tag == TEXT and (byte_at(start) | byte_at(end - 1)) >= 0x80:

@@ -4,6 +4,7 @@ Text is read through raw addresses, because passing arrays between compiled func
 references on every call, which costs more than hashing a short id.
 """
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar, cast
@@ -82,6 +83,7 @@ word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(b
 set_byte: Callable[[int, int], None] = _store(8)
 set_word: Callable[[int, int], None] = _store(64)
 prefetch: Callable[[int], int] = _operation(_integer, emit_prefetch)
+bytes_reversed: Callable[[int], int] = _operation(_integer, lambda builder, word: builder.bswap(word))
 float_of_bits: Callable[[int], float] = _operation(
     numba.float64(numba.int64), lambda builder, bits: builder.bitcast(bits, ir.DoubleType())
 )
@@ -94,3 +96,15 @@ bits_of_float: Callable[[float], int] = _operation(
 def address_of(array: NDArray[Any]) -> int:
     """The caller must keep `array` alive, as it does for its own arguments."""
     return int(np.int64(array.ctypes.data))
+
+
+@inlined
+def log(x: float) -> float:
+    """For a positive, finite number. Unlike a call to `math.log`, it lets a loop be vectorised."""
+    power = (bits_of_float(x) - 0x3FE6A09E667F3BCD) >> 52  # leaves a factor between √½ and √2
+    factor = float_of_bits(bits_of_float(x) - (power << 52))
+    ratio = (factor - 1) / (factor + 1)
+    series = 0.0
+    for odd in range(19, 0, -2):  # of the inverse hyperbolic tangent
+        series = series * (ratio * ratio) + 1 / odd
+    return power * math.log(2) + 2 * ratio * series

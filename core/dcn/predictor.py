@@ -119,7 +119,7 @@ class Predictor:
                     yield
             total = counts if total is None else total + counts
             present = batch.layout[:, PRESENT].tolist()
-            absent = [at for at in absent if not present[at]]
+            absent = [at for at in absent if not present[at]] if 0 in present else []
         if total is None:
             total, absent, parts = np.zeros(self._counts_shape, np.int64), [], [np.empty((0, self._outputs))]
         joined = parts[0] if len(parts) == 1 else np.concatenate(parts)

@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from llvmlite import binding
 
-from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, TEXT, UINT
+from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, LENGTH_MASK, MISSING, TEXT, UINT
 from dcn.canonical import key_of
 from dcn.compiled import Bytes, Integers, address_of, byte_at, compiled, inlined, set_byte, set_word, word_at
 from dcn.features import FIRST_VALUE_ROW
@@ -64,6 +64,11 @@ def parse(text: Bytes, room: Bytes) -> tuple[int, int]:
     return (word_at(document), word_at(document + 48)) if document else (0, 0)
 
 
+@compiled
+def keep(room: Bytes) -> None:
+    """Call this once the tape has been read: compiled code frees an array after its last mention."""
+
+
 @inlined
 def kind_of(value: int) -> int:
     return byte_at(value) & 7 if value else NULL
@@ -80,8 +85,13 @@ def after(value: int) -> int:
 
 
 @inlined
+def is_flat(array: int) -> bool:
+    return after(array) == array + VALUE_BYTES * (1 + length_of(array))
+
+
+@inlined
 def count_in(value: int) -> int:
-    """A whole number that is not negative, or else something that is."""
+    """A whole number from 0 to 2**63 - 1. Anything else is negative."""
     return word_at(value + 8) if value and byte_at(value) == NUMBER else -1
 
 
@@ -94,6 +104,10 @@ def is_true(value: int) -> bool:
 def text_cell(value: int, text: int) -> int:
     """A string as a batch holds it. `text` is the address of what was parsed."""
     return ((word_at(value + 8) - text) << LENGTH_BITS) | length_of(value)
+
+
+def string_in(text: Bytes, cell: int) -> str:
+    return text[cell >> LENGTH_BITS :][: cell & LENGTH_MASK].tobytes().decode()
 
 
 def index_of(places: Mapping[str, int]) -> Integers:
@@ -118,7 +132,7 @@ def place_of(string: int, index: int, entries: int) -> int:
 
 
 @compiled
-def note(string: int, others: Integers) -> bool:
+def _note(string: int, others: Integers) -> bool:
     """Add a name to `others`, which start with their count. False if there is no room."""
     if not len(others):
         return False
@@ -134,7 +148,7 @@ def note(string: int, others: Integers) -> bool:
 
 @compiled
 def members(value: int, index: Integers, found: Integers, others: Integers) -> bool:
-    """Put an object's values at their keys' places, and `note` other keys. Null is an empty object."""
+    """Put an object's values at their keys' places, and other keys in `others`. Null is an empty object."""
     found[:] = 0
     if kind_of(value) != OBJECT:
         return kind_of(value) == NULL
@@ -143,19 +157,10 @@ def members(value: int, index: Integers, found: Integers, others: Integers) -> b
         place = place_of(key, table, len(index))
         if place != UNNAMED:
             found[place] = key + VALUE_BYTES
-        elif not note(key, others):
+        elif not _note(key, others):
             return False
         key = after(key + VALUE_BYTES)
     return True
-
-
-@compiled
-def keys_among(others: Integers, text: Bytes, room: Bytes) -> Integers:
-    """The noted names as text cells. Call it last: an array is freed after its last use, and this is `room`'s."""
-    cells = np.empty(others[0], np.int64)
-    for at in range(len(cells)):
-        cells[at] = text_cell(others[1 + at], address_of(text))
-    return cells
 
 
 @inlined
@@ -177,6 +182,8 @@ def put(value: int, space: tuple[int, int, int], cell: int) -> int:
     if kind_of(value) != ARRAY:
         return -1
     for item in range(length_of(value)):
-        if not _put_single(value + VALUE_BYTES * (1 + item), text, tags + cell + item, cells + 8 * (cell + item)):
+        if not _put_single(
+            value + VALUE_BYTES * (1 + item), text, tags + cell + item, cells + 8 * (cell + item)
+        ):
             return -1
     return cell + length_of(value)

@@ -5,13 +5,28 @@ from collections.abc import Iterable
 import numpy as np
 
 from dcn import tape
-from dcn.batch import FIRST, LENGTH_BITS, LENGTH_MASK, PRESENT, STRIDE, TEXT, Batch, read_only
+from dcn.batch import FIRST, LENGTH_MASK, PRESENT, STRIDE, TEXT, Batch, read_only
 from dcn.compiled import Bytes, Integers, address_of, compiled
 from dcn.json_text import WHOLE_BYTES, Text, bytes_of
 from dcn.requests import RequestReader
-from dcn.tape import ARRAY, NULL, OBJECT, VALUE_BYTES, after, keys_among, kind_of, length_of, members, parse, put, space_for
+from dcn.tape import (
+    ARRAY,
+    NULL,
+    OBJECT,
+    VALUE_BYTES,
+    after,
+    is_flat,
+    keep,
+    kind_of,
+    length_of,
+    members,
+    parse,
+    put,
+    space_for,
+    text_cell,
+)
 
-MOST_BYTES = 4 << 20
+_MOST_BYTES = 4 << 20
 _MOST_SLOTS = 1 << 19  # rows times features
 _MOST_EXTRA = 256  # different names that no version knows
 _INSTANCES, _COLUMNS, _CONTEXT, _IGNORED = range(4)
@@ -20,7 +35,7 @@ _NUMBER_BYTES = 24
 Cells = tuple[Integers, Integers, Bytes, Integers]  # a batch's layout, offsets, tags and values
 
 
-def names_index(reader: RequestReader) -> Integers:
+def _names_index(reader: RequestReader) -> Integers:
     """Each feature's column. Names that are accepted and unused all have the one past the last."""
     places = {name: at for at, name in enumerate(reader.names)}
     return tape.index_of(dict.fromkeys(reader.accepted, len(places)) | places)
@@ -36,27 +51,27 @@ class TapeReader:
     def __init__(self, reader: RequestReader, key: str, broadcasts: bool, ignored: Iterable[str]) -> None:
         self._reader, self._keys = reader, ("instances", key)
         parts = {"instances": _INSTANCES, key: _COLUMNS, "context": _CONTEXT}
-        self._indexes = tape.index_of(parts | dict.fromkeys(ignored, _IGNORED)), names_index(reader)
+        self._indexes = tape.index_of(parts | dict.fromkeys(ignored, _IGNORED)), _names_index(reader)
         self._rules = len(reader.names), most_rows(reader), _MOST_EXTRA if reader.on_extra else 0, broadcasts
 
     def read(self, body: Text, layout: list[str], unused: set[str]) -> Batch | None:
         """`layout` gets the key that held the candidates, and `unused` the names that no version knows."""
-        if not tape.AVAILABLE or len(body) > MOST_BYTES:
+        if not tape.AVAILABLE or len(body) > _MOST_BYTES:
             return None
         found = _read(bytes_of(body), *self._indexes, *self._rules)
         if found is None:
             return None
         part, rows, cells, text, extra = found
         batch = Batch(self._reader.names, rows, *cells, read_only(text), 0, None, self._reader.max_list)
-        if len(body) > WHOLE_BYTES and may_be_heavy(batch):
+        if len(body) > WHOLE_BYTES and _may_be_heavy(batch):
             return None
         for cell in extra.tolist():
-            unused.add(text[cell >> LENGTH_BITS :][: cell & LENGTH_MASK].tobytes().decode())
+            unused.add(tape.string_in(text, cell))
         layout.append(self._keys[part])
         return batch
 
 
-def may_be_heavy(batch: Batch) -> bool:
+def _may_be_heavy(batch: Batch) -> bool:
     """Whether one candidate, or the context, could be past its limit."""
     longest = np.max(batch.values & LENGTH_MASK, initial=_NUMBER_BYTES, where=batch.tags == TEXT)
     return bool(len(batch.names) * np.diff(batch.offsets).max() * (longest + 3) > WHOLE_BYTES)
@@ -64,7 +79,13 @@ def may_be_heavy(batch: Batch) -> bool:
 
 @compiled
 def _read(
-    body: Bytes, parts: Integers, names: Integers, width: int, most_rows: int, most_extra: int, broadcasts: bool
+    body: Bytes,
+    parts: Integers,
+    names: Integers,
+    width: int,
+    most_rows: int,
+    most_extra: int,
+    broadcasts: bool,
 ) -> tuple[int, int, Cells, Bytes, Integers] | None:
     text, room = space_for(body)
     root, values = parse(text, room)
@@ -98,7 +119,10 @@ def _read(
         slots = _put_columns(columns[:width], space, layout, offsets)
     if slots < 0:
         return None
-    count, others = offsets[slots], keys_among(extra, text, room)
+    count, others = offsets[slots], extra[1 : 1 + extra[0]]
+    for at in range(len(others)):
+        others[at] = text_cell(others[at], address_of(text))
+    keep(room)
     made = layout, offsets[: slots + 1], tags[:count], cells[:count]
     return _INSTANCES if instances else _COLUMNS, rows, made, text, others
 
@@ -149,14 +173,13 @@ def _put_columns(columns: Integers, space: tuple[int, int, int], layout: Integer
 @compiled
 def put_items(array: int, space: tuple[int, int, int], offsets: Integers, slot: int) -> int:
     """Fill a slot for each item, and return the next slot or -1."""
-    value, first, count = array + VALUE_BYTES, offsets[slot], length_of(array)
-    is_flat = after(array) == value + count * VALUE_BYTES
-    cell, ends = first, offsets[slot + 1 : slot + 1 + count]
+    value, count, flat = array + VALUE_BYTES, length_of(array), is_flat(array)
+    cell, ends = offsets[slot], offsets[slot + 1 : slot + 1 + count]
     for at in range(count):
         cell = put(value, space, cell)
         if cell < 0:
             return -1
-        ends[at], value = cell, value + VALUE_BYTES if is_flat else after(value)
+        ends[at], value = cell, value + VALUE_BYTES if flat else after(value)
     return slot + count
 
 

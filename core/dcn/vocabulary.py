@@ -14,6 +14,7 @@ from dcn.features import UNKNOWN_ROW
 INDEX_FILE = "vocabulary.npy"
 VALUES_FILE = "vocabulary.parquet"  # feature, value and count, in the order of the rows
 ENTRY_BYTES = 16
+_COMMON_ROWS = 2048
 
 
 def build_index(keys: Integers, rows: Ids) -> Integers:
@@ -58,9 +59,11 @@ def row_of(table: int, entries: int, key: int) -> int:
 
 @compiled
 def _insert(index: Integers, keys: Integers, rows: Ids) -> None:
-    for position in range(len(keys)):
-        entry = entry_of(index, keys[position])
-        index[entry, 0], index[entry, 1] = keys[position], rows[position]
+    for common in (True, False):  # the values that most lookups ask for get their home entries
+        for position in range(len(keys)):
+            if (rows[position] < _COMMON_ROWS) == common:
+                entry = entry_of(index, keys[position])
+                index[entry, 0], index[entry, 1] = keys[position], rows[position]
 
 
 @compiled

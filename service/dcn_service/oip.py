@@ -18,6 +18,7 @@ from dcn.requests import PAUSE, BadRequest, TooLarge
 from dcn_service import tensors
 from dcn_service.calls import Call, Reply, Served, encode_json
 from dcn_service.models import Loaded
+from dcn_service.oip_tape import OipTapeReader
 
 HEADER_LENGTH = "inference-header-content-length"
 
@@ -74,13 +75,21 @@ class OipAdapter:
         self._reader, self._output_name = served.reader, output_name
         self._columns = ColumnReader(served.reader, "inputs")
         self._places = {name: at for at, name in enumerate(served.reader.names)}
+        self._tape = OipTapeReader(served.reader, output_name)
+        self._tape.read(b"{}", 2)  # compiles now what a request would otherwise wait for
         self._about = {"model_name": served.name, "model_version": str(served.version)}
 
-    def read(self, call: Call, body: bytes | bytearray) -> Iterator[Batch]:
+    def read(self, call: Call, body: bytes | bytearray) -> Iterable[Batch]:
         call.layout.append("inputs")
         head = call.number(HEADER_LENGTH) or len(body)
         if head > len(body):
             raise BadRequest(f"{HEADER_LENGTH} is {head}, but the body has only {len(body)} bytes")
+        if usual := self._tape.read(body, head):
+            call.notes = usual.id, usual.wants_binary
+            return usual.batches
+        return self._unusual(call, body, head)
+
+    def _unusual(self, call: Call, body: bytes | bytearray, head: int) -> Iterator[Batch]:
         unused: set[str] = set()
         with json_text.refusals():
             try:
@@ -154,7 +163,7 @@ class OipAdapter:
     ) -> Iterable[Batch]:
         plan: list[int] = []
         added = bytearray()  # tensors that came as JSON beside binary ones
-        places, cells = self._places, 0
+        places = self._places
         if any(tensor.data is not None for tensor in inputs):
             _check_decodable(inputs)
         for tensor in inputs:
@@ -172,11 +181,11 @@ class OipAdapter:
                 end = at = at + size
             if kind and tensor.name in places:
                 plan += places[tensor.name], *kind, shape.rows != rows, shape.width, start, end
-                cells += shape.width
         if at != len(body):
             raise BadRequest(f"the tensors' sizes end at byte {at}, but the body has {len(body)} bytes")
+        whole = json_text.bytes_of(body + added if added else body)
         return tensors.batches_of(
-            self._reader, json_text.bytes_of(body + added if added else body), plan, rows, cells
+            self._reader, whole, np.array(plan, np.int64).reshape(-1, tensors.END + 1), rows
         )
 
     def _textual(self, inputs: list[_Input[Any]], rows: int, large: bool) -> Iterator[Batch]:

@@ -72,7 +72,10 @@ class Queue:
             self._soon(self._run)
 
     def _run(self) -> None:
-        """As a rule one small request, since its reply leaves only when the loop has control again."""
+        """As a rule half of the small requests. Replies leave together when the loop has control again.
+
+        That is cheaper than one by one, and the other half is work for while their callers send more.
+        """
         self._gave_way = self._shedding and self.others_wait and not self._gave_way
         self.others_wait = False
         if self._gave_way:
@@ -88,9 +91,10 @@ class Queue:
                 while self._large and now < end:
                     now = self._work(self._large, now, end)
                 until = max(until, now + (now - began))
+            left, end = len(self._small) // 2, now + TURN_SECONDS
             while self._small:
                 now = self._work(self._small, now, now + TURN_SECONDS)
-                if now >= until:
+                if now >= until and (now >= end or len(self._small) <= left):
                     break
         finally:
             self._paused, self._running = now, bool(self._small or self._large)

@@ -4,7 +4,7 @@ Compiled code trusts a batch's offsets, so every length is checked here before i
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -26,16 +26,13 @@ DATATYPES = {
     **{f"UINT{8 * size}": (UINT, size) for size in (1, 2, 4, 8)},
 }
 
-# A plan has these numbers for each tensor. `_AT` moves on through the body as the rows are read.
-_COLUMN, _TAG, _SIZE, _SHARED, _WIDTH, _AT, _END = range(7)
+# A plan has these numbers for each tensor. `AT` moves on through the body as the rows are read.
+COLUMN, TAG, SIZE, SHARED, WIDTH, AT, END = range(7)
 _MOST_CELLS = 1 << 17  # in one batch
 
 
-def batches_of(
-    reader: RequestReader, body: Bytes, plan: Sequence[int], rows: int, cells: int
-) -> Iterator[Batch]:
-    """`cells` is the sum of the tensors' widths."""
-    tensors, names = np.array(plan, np.int64).reshape(-1, 7), reader.names
+def batches_of(reader: RequestReader, body: Bytes, tensors: Integers, rows: int) -> Iterator[Batch]:
+    names, cells = reader.names, sum(tensors[:, WIDTH].tolist())
     step = max(min(reader.piece_rows, _MOST_CELLS // max(cells, 1)), 1)
     for first in range(0, rows or 1, step):
         count = min(step, rows - first)
@@ -50,7 +47,7 @@ def batches_of(
 
 def warm_up() -> None:
     """Compile now what a request would otherwise wait for."""
-    list(batches_of(RequestReader([]), np.frombuffer(b"", np.uint8), [], 0, 0))
+    list(batches_of(RequestReader([]), np.frombuffer(b"", np.uint8), np.empty((0, END + 1), np.int64), 0))
 
 
 @inlined
@@ -89,9 +86,9 @@ def _read(
     offsets[:2] = 0  # slot 0 stays empty, for the absent columns
     slot, cell = 1, 0
     for index in range(len(tensors)):
-        column, tag, size = tensors[index, _COLUMN], tensors[index, _TAG], tensors[index, _SIZE]
-        shared, width = tensors[index, _SHARED], tensors[index, _WIDTH]
-        at, end, slots = tensors[index, _AT], tensors[index, _END], 1 if shared else rows
+        column, tag, size = tensors[index, COLUMN], tensors[index, TAG], tensors[index, SIZE]
+        shared, width = tensors[index, SHARED], tensors[index, WIDTH]
+        at, end, slots = tensors[index, AT], tensors[index, END], 1 if shared else rows
         if at < 0 or end > len(body) or at + slots * width * size > end:
             return int(column)
         layout[column, 0], layout[column, 1], layout[column, 2] = slot, 1 - shared, 1
@@ -119,5 +116,5 @@ def _read(
         if (shared or is_last) and at != end:
             return int(column)
         if not shared:
-            tensors[index, _AT] = at
+            tensors[index, AT] = at
     return -1

@@ -12,7 +12,8 @@ from onnx import TensorProto
 from torch import Tensor
 
 from dcn import packing
-from dcn.encoder import OUT_OF_RANGE, UNKNOWN, Encoded, Encoder
+from dcn.encoder import Encoded, Encoder
+from dcn.encoder_loop import OUT_OF_RANGE, UNKNOWN
 from dcn.errors import SettingsError
 from dcn.features import MISSING_ROW
 from dcn.graph import PADDING, sides_of

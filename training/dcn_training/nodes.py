@@ -96,7 +96,22 @@ class Product(Node):
         return self._source.times(self._matrix, self._addend).name
 
     def __add__(self, other: Any) -> Node:
-        return Product(self._source, self._matrix, other) if self._addend is None else super().__add__(other)
+        if self._addend is None:
+            return Product(self._source, self._matrix, other)
+        if isinstance(self._addend, Tensor) and isinstance(other, Tensor):
+            return Product(self._source, self._matrix, self._addend + other)
+        return super().__add__(other)
+
+
+class Signal(Node):
+    """`[1, rows, columns]`, as a convolution gives it. It loses its first axis only if a matrix is needed."""
+
+    def __init__(self, whole: Node) -> None:
+        self.builder, self.whole = whole.builder, whole
+
+    @cached_property
+    def name(self) -> str:
+        return self.builder.op("Squeeze", self.whole, np.array([0])).name
 
 
 class Stacked(Node):

@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dcn_training.nodes import MIDDLE, Node, Stacked
+from dcn_training.nodes import MIDDLE, Node, Signal, Stacked
 
 LARGEST_WEIGHT = 63  # two products then fit the 16 bits that CPUs without VNNI add them in
 HEADROOM = 1.1  # above the largest activation seen
+
+_ONE = np.float32(1)
+_RELU = _ONE, np.uint8(0)  # as an output's scale and zero point: bytes saturate at zero
 
 
 @dataclass(frozen=True)
@@ -65,17 +68,30 @@ def _round_with_feedback(matrix: Tensor, inputs: Tensor) -> Tensor:
 
 def integer_network(stacked: Stacked, layers: Sequence[IntegerLayer]) -> Node:
     """The last hidden layer's output, from an input that is already bytes."""
-    builder, one, middle, zero = stacked.builder, np.float32(1), np.uint8(MIDDLE), np.uint8(0)
-    hidden, *shared = stacked.parts
+    builder, (hidden, *shared) = stacked.builder, stacked.parts
     for at, layer in enumerate(layers):
         weights, *others = layer.weights.split(stacked.widths) if at == 0 else [layer.weights]
+        origin, is_last = np.uint8(0 if at else MIDDLE), at + 1 == len(layers)
+        if not others and not is_last:
+            hidden = _as_convolution(hidden, origin, layer)
+            continue
         bias: Node | Tensor = layer.bias
         for part, share in zip(shared, others, strict=False):
             # Added as integers, so the context gives the same bits with one row as with many.
-            bias = builder.op("MatMulInteger", part, share, middle) + bias
-        # Saturating at a zero point of 0 is the ReLU.
-        requantise = (one, zero) if at + 1 < len(layers) else ()
-        zeros = np.zeros(len(layer.scales), np.int8)
-        arguments = hidden, one, zero if at else middle, weights, layer.scales, zeros, bias, *requantise
+            bias = builder.op("MatMulInteger", part, share, origin) + bias
+        scales = layer.scales, np.zeros(len(layer.scales), np.int8)
+        arguments = hidden, _ONE, origin, weights, *scales, bias, *(() if is_last else _RELU)
         hidden = builder.op("QGemm", *arguments, domain="com.microsoft")
     return builder.op("Relu", hidden)
+
+
+def _as_convolution(inputs: Node, origin: np.uint8, layer: IntegerLayer) -> Node:
+    """The same bits as `QGemm`, a quarter faster: onnxruntime rescales a convolution's sums in registers."""
+    builder, weights = inputs.builder, layer.weights
+    if spare := -len(weights) % 4:  # it does so only for channels in fours
+        inputs = builder.op("Pad", inputs, np.array([0, 0, 0, spare]))
+        weights = torch.nn.functional.pad(weights, (0, 0, 0, spare))
+    signal = inputs.whole if isinstance(inputs, Signal) else builder.op("Unsqueeze", inputs, np.array([0]))
+    scales = layer.scales, np.zeros(len(layer.scales), np.int8)
+    arguments = signal, _ONE, origin, weights.T[:, :, None], *scales, *_RELU
+    return Signal(builder.op("QLinearConv", *arguments, layer.bias, domain="com.microsoft", channels_last=1))

@@ -1,10 +1,8 @@
 """What the log says of each value: how common it is, and how often it is clicked."""
 
-import math
-
 import numpy as np
 
-from dcn.compiled import Ids, Integers, Singles, bits_of_float, compiled, float_of_bits, inlined, vectorised
+from dcn.compiled import Ids, Integers, Singles, compiled, log, vectorised
 from dcn.features import FIRST_VALUE_ROW
 
 STATISTICS = 5  # numbers that describe a value; the last rows of its table turn them into a vector
@@ -20,30 +18,20 @@ def tally(
             tallies[ids[at] - first_row, 1] += weights[row] * clicks[row]
 
 
-@inlined
-def _log(x: float) -> float:
-    """Within 1e-9 for a positive number. Unlike a call to `math.log`, it lets a loop be vectorised."""
-    power = (bits_of_float(x) - 0x3FE6A09E667F3BCD) >> 52  # leaves a factor between √½ and √2
-    factor = float_of_bits(bits_of_float(x) - (power << 52))
-    s = (factor - 1) / (factor + 1)
-    z = s * s
-    return power * math.log(2) + 2 * s * (1 + z * (1 / 3 + z * (1 / 5 + z * (1 / 7 + z / 9))))
-
-
 @vectorised
 def describe(counts: Singles, clicks: Singles, click_rate: float) -> Singles:
     """A column for each value: how common it is, and its lift under three strengths of prior."""
     statistics = np.empty((STATISTICS, len(counts)), np.float32)
     for at in range(len(counts)):
         count = max(counts[at], 0.0)  # taking a batch out of a rounded tally can overshoot
-        statistics[0, at] = 0.2 * _log(1 + count)
+        statistics[0, at] = 0.2 * log(1 + count)
         statistics[1, at] = 0.5 * count / (count + 2)
     for which, prior in enumerate((0.5, 4.0, 32.0)):
         lifts = statistics[2 + which]
         for at in range(len(counts)):
             clicked = max(min(clicks[at], counts[at]), 0.0)
             others = max(counts[at] - clicked, 0.0)
-            lifts[at] = _log((clicked * (1 - click_rate) + prior) / (others * click_rate + prior))
+            lifts[at] = log((clicked * (1 - click_rate) + prior) / (others * click_rate + prior))
     return statistics
 
 
