@@ -12,7 +12,7 @@ import pytest
 from pyarrow import compute
 
 from dcn import tables, values
-from dcn.batch import Batch
+from dcn.columns import side_by_side
 from dcn.errors import DcnError
 from dcn.tables import column_of, table_batches
 
@@ -68,13 +68,13 @@ def test_every_arrow_type_whole_sliced_and_chunked(kind, value, expected):
         array.slice(8, 3),
         pa.chunked_array([array.slice(2, 1), array.slice(1, 2)]),
     ):
-        assert canonical(Batch.of(["x"], [column_of(part)], 3)) == [expected, "", expected]
-    assert Batch.of(["x"], [column_of(array.slice(3, 0))], 0).rows == 0
+        assert canonical(side_by_side(["x"], [column_of(part)], 3)) == [expected, "", expected]
+    assert side_by_side(["x"], [column_of(array.slice(3, 0))], 0).rows == 0
 
 
 def test_run_end_encoding():
     array = compute.run_end_encode(pa.array(["a", "a", None, "b"])).slice(1)
-    assert canonical(Batch.of(["x"], [column_of(array)], 3)) == ["a", "", "b"]
+    assert canonical(side_by_side(["x"], [column_of(array)], 3)) == ["a", "", "b"]
 
 
 def test_float32_ids_that_may_have_merged_are_refused():

@@ -27,17 +27,6 @@ FIRST, STRIDE, PRESENT = range(3)
 
 
 @dataclass(slots=True)
-class Column:
-    """One column on its way into a batch. Text starts count from the start of its own `text`."""
-
-    tags: Bytes
-    values: Integers
-    text: Bytes | None = None
-    offsets: Integers | None = None  # where each row's cells start and end; None means one cell a row
-    shared: bool = False  # context: one row that stands for all
-
-
-@dataclass(slots=True)
 class Batch:
     """Named columns of cells, in flat arrays, so that one compiled call can read them all.
 
@@ -56,33 +45,6 @@ class Batch:
     first_row: int = 0  # of this batch in the request or file that it is part of
     locate: Callable[[int], str] | None = None  # for a file: turns such a row number into "file, line"
     list_limit: int = LIST_LIMIT
-
-    @classmethod
-    def of(cls, names: Sequence[str], columns: Sequence[Column | None], rows: int) -> "Batch":
-        """Put columns side by side. None is a column that is absent."""
-        given = [column for column in columns if column is not None]
-        cell_count = sum(len(column.tags) for column in given)
-        layout = np.zeros((len(columns), 3), np.int64)
-        offsets = np.zeros(2 + sum(1 if column.shared else rows for column in given), np.int64)
-        tags, values = np.empty(cell_count, np.uint8), np.empty(cell_count, np.int64)
-        texts = [np.empty(0, np.uint8)]
-        slot, cell, text_size = 1, 0, 0  # slot 0 stays empty, for the absent columns
-        for index, column in enumerate(columns):
-            if column is None:
-                continue
-            slots, end = 1 if column.shared else rows, cell + len(column.tags)
-            ends = np.arange(1, len(column.tags) + 1) if column.offsets is None else column.offsets[1:]
-            if len(ends) != slots:
-                raise ValueError(f"column {names[index]!r} has {len(ends)} rows, not {slots}")
-            layout[index] = slot, not column.shared, True
-            np.add(ends, cell, out=offsets[slot + 1 : slot + 1 + slots])
-            tags[cell:end], values[cell:end] = column.tags, column.values
-            if column.text is not None:
-                values[cell:end] += (column.tags == TEXT) * (text_size << LENGTH_BITS)
-                texts.append(column.text)
-                text_size += len(column.text)
-            slot, cell = slot + slots, end
-        return cls(names, rows, layout, offsets, tags, values, read_only(np.concatenate(texts)))
 
     def cells(self, column: int, row: int) -> range:
         slot = self.layout[column, FIRST] + row * self.layout[column, STRIDE]

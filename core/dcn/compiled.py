@@ -79,6 +79,7 @@ def _store(bits: int) -> Any:
 
 _integer = numba.int64(numba.int64)
 byte_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 8))
+half_word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 32))
 word_at: Callable[[int], int] = _operation(_integer, lambda builder, at: _load(builder, at, 64))
 set_byte: Callable[[int, int], None] = _store(8)
 set_word: Callable[[int, int], None] = _store(64)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, TEXT, UINT, Batch, Column
+from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, TEXT, UINT, Batch
 from dcn.compiled import Bytes, Integers, address_of, byte_at, compiled, inlined
 from dcn.errors import BadValue
 
@@ -35,13 +35,6 @@ def from_columns(
 ) -> Batch:
     """Each column is a list of `rows` values, or ABSENT."""
     return _pack(names, columns, context, rows, by_rows=False)
-
-
-def shared_column(name: str, value: object) -> Column:
-    """One context value, to stand beside columns from another source."""
-    batch = from_rows([name], [], [value])
-    cells = batch.offsets[1]
-    return Column(batch.tags[:cells], batch.values[:cells], batch.text, batch.offsets[:2], shared=True)
 
 
 def _pack(

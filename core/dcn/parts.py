@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from dcn.batch import Batch
+from dcn.columns import side_by_side
 from dcn.errors import DataError
 from dcn.tables import BATCH_ROWS, column_of
 
@@ -169,4 +170,4 @@ def batch_of(part: Part, names: Sequence[str], arrays: Sequence[Any], rows: int)
             raise DataError(
                 f"{part.file.path}: column {name!r} {error}; leave it out with --ignore"
             ) from None
-    return Batch.of(names, columns, rows)
+    return side_by_side(names, columns, rows)

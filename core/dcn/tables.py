@@ -9,14 +9,24 @@ import pyarrow as pa
 from pyarrow import compute
 
 from dcn import packing
-from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, SINGLE, TEXT, UINT, Batch, Column
-from dcn.compiled import Integers
+from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, MISSING, SINGLE, TEXT, UINT, Batch
+from dcn.columns import Column, only_column, side_by_side
 from dcn.errors import BadValue, DataError
 from dcn.requests import RequestReader
 
 BATCH_ROWS = 16_384
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
+# For each type that needs no cast: its cells' tag, and the bytes of a number or of a text's start.
+_READY = {
+    pa.int64().id: (INT, 8),
+    pa.uint64().id: (UINT, 8),
+    pa.float64().id: (FLOAT, 8),
+    **dict.fromkeys([pa.string().id, pa.binary().id], (TEXT, 4)),
+    **dict.fromkeys([pa.large_string().id, pa.large_binary().id], (TEXT, 8)),
+}
+_NARROW_TAGS = {pa.float16().id: SINGLE, pa.float32().id: SINGLE, pa.bool_().id: BOOL}
+_NULL = pa.null().id
 
 
 def column_of(array: Any) -> Column:
@@ -26,7 +36,8 @@ def column_of(array: Any) -> Column:
         return _cells_of(array)
     offsets = np.zeros(len(array) + 1, np.int64)
     np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
-    return replace(_cells_of(_plain(array.flatten())), offsets=offsets)
+    cells = _cells_of(_plain(array.flatten()))
+    return cells._replace(owner=(cells.owner, offsets), offsets=offsets.ctypes.data)
 
 
 def holds_lists(kind: Any) -> bool:
@@ -37,6 +48,8 @@ def _plain(array: Any) -> Any:
     """One chunk, without the encodings that only change how values are stored."""
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    if array.type.id in _READY:
+        return array
     if isinstance(array.type, pa.UuidType):
         return pa.array([value and str(value) for value in array.to_pylist()], pa.string())
     if isinstance(array.type, pa.BaseExtensionType):
@@ -51,42 +64,45 @@ def _plain(array: Any) -> Any:
 
 
 def _cells_of(array: Any) -> Column:
-    kind, text = array.type, None
-    if pa.types.is_nested(kind):
-        raise DataError(f"holds {kind}, not single values or flat lists")
-    if pa.types.is_null(kind) or not len(array):
-        return Column(np.zeros(len(array), np.uint8), np.zeros(len(array), np.int64))
+    kind = array.type.id
+    if kind not in _READY and pa.types.is_nested(array.type):
+        raise DataError(f"holds {array.type}, not single values or flat lists")
+    if kind == _NULL or not len(array):
+        return Column(None, len(array), MISSING, 0)
+    array = array if kind in _READY else _widened(array)
+    (tag, size), (valid, values, *data), first = _READY[array.type.id], array.buffers(), array.offset
+    text = data[0] if data else None
+    if (
+        text
+        and text.size >> LENGTH_BITS
+        and (most := compute.max(compute.binary_length(array)).as_py() or 0) >> LENGTH_BITS
+    ):
+        raise DataError(f"holds a text of {most:,} bytes, which is too long")
+    return Column(
+        array,
+        len(array),
+        _NARROW_TAGS.get(kind, tag),
+        values.address + size * first,
+        size * (tag == TEXT),
+        text.address if text else 0,
+        valid=valid.address if valid else 0,
+        first_bit=first,
+    )
+
+
+def _widened(array: Any) -> Any:
+    """As one of the types that a batch can take as they are."""
+    kind = array.type
     if pa.types.is_floating(kind):
-        tag, values = FLOAT if kind == pa.float64() else SINGLE, _words(array.cast(pa.float64()))
-    elif kind == pa.uint64():
-        tag, values = UINT, _words(array)
-    elif pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_duration(kind):
-        tag, values = BOOL if pa.types.is_boolean(kind) else INT, _words(array.cast(pa.int64()))
-    else:
-        if pa.types.is_timestamp(kind):
-            array = array.cast(pa.timestamp(kind.unit))  # Arrow stores UTC, which is what no zone means
-        if pa.types.is_decimal(kind):  # 2.50 is 2.5, whatever the column's scale
-            padding = r"(\.\d*[1-9])0+$|\.0+$|^(0)E.*"
-            array = compute.replace_substring_regex(array.cast(pa.string()), padding, r"\1\2")
-        elif kind != pa.binary() and kind != pa.string():
-            array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
-        _, bounds, data = array.buffers()
-        width = np.int32 if array.type in (pa.binary(), pa.string()) else np.int64
-        ends = np.frombuffer(bounds, width, array.offset + len(array) + 1)[array.offset :].astype(np.int64)
-        text = np.frombuffer(data or b"", np.uint8)[ends[0] : ends[-1]]
-        lengths = np.diff(ends)
-        if len(text) >> LENGTH_BITS and lengths.max() >> LENGTH_BITS:
-            raise DataError(f"holds a text of {lengths.max():,} bytes, which is too long")
-        tag, values = TEXT, ((ends[:-1] - ends[0]) << LENGTH_BITS) | lengths
-    tags = np.full(len(array), tag, np.uint8)
-    if array.null_count:
-        tags[array.is_null().to_numpy(zero_copy_only=False)] = MISSING
-    return Column(tags, values, text)
-
-
-def _words(array: Any) -> Integers:
-    """The bits of a 64-bit array, whatever lies under its nulls."""
-    return np.frombuffer(array.buffers()[1], np.int64, array.offset + len(array))[array.offset :]
+        return array.cast(pa.float64())
+    if pa.types.is_integer(kind) or pa.types.is_boolean(kind) or pa.types.is_duration(kind):
+        return array.cast(pa.int64())
+    if pa.types.is_decimal(kind):  # 2.50 is 2.5, whatever the column's scale
+        padding = r"(\.\d*[1-9])0+$|\.0+$|^(0)E.*"
+        return compute.replace_substring_regex(array.cast(pa.string()), padding, r"\1\2")
+    if pa.types.is_timestamp(kind):
+        array = array.cast(pa.timestamp(kind.unit))  # Arrow stores UTC, which is what no zone means
+    return array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
 
 
 def table_batches(
@@ -95,12 +111,13 @@ def table_batches(
     """A table as batches of `names`. Its columns follow the rules of a request's `columns`."""
     rows, sources = _sources_of(table, names)
     reader = RequestReader(names, accepted)
-    for name in sources:
-        if name not in names:
-            reader.check_unused(name, ("columns",))
+    for name in sorted(sources.keys() - names):
+        reader.check_unused(name, ("columns",))
     given = zip(names, reader.context_of(context, set()) or (), strict=False)
     shared = {
-        name: packing.shared_column(name, value) for name, value in given if value is not packing.ABSENT
+        name: only_column(packing.from_rows([name], [], [value]))
+        for name, value in given
+        if value is not packing.ABSENT
     }
     for name in shared.keys() & sources.keys():
         raise BadValue("is also in the context; give a feature in one place only", name, 0)
@@ -114,7 +131,7 @@ def table_batches(
                 raise BadValue(error.reason, name, first + (error.row or 0)) from None
             except (DataError, pa.ArrowException) as error:
                 raise BadValue(str(error), name, first) from None
-        yield replace(Batch.of(names, columns, size), first_row=first)
+        yield replace(side_by_side(names, columns, size), first_row=first)
 
 
 Source = Callable[[int, int], Column]  # from a first row and a number of rows
@@ -134,16 +151,16 @@ def _sources_of(table: Any, names: Sequence[str]) -> tuple[int, dict[str, Source
                 "give a list of dicts, a dict of columns, or a pandas, Polars or Arrow table, "
                 f"not {type(table).__name__}"
             ) from None
-        pairs = [(name, _arrow_source(table.column(at))) for at, name in enumerate(table.column_names)]
+        pairs = list(zip(table.column_names, map(_arrow_source, table.columns), strict=True))
     given = [name for name, _ in pairs]
-    for name in names:
+    for name in names if len(set(given)) < len(given) else ():
         if given.count(name) > 1:
             raise DataError(f"the table has two columns named {name!r}")
     return len(table), dict(pairs)
 
 
 def _arrow_source(array: Any) -> Source:
-    return lambda first, size: column_of(array.slice(first, size))
+    return lambda first, size: column_of(array if size == len(array) else array.slice(first, size))
 
 
 def _pandas_source(series: Any) -> Source:
@@ -154,8 +171,6 @@ def _pandas_source(series: Any) -> Source:
         # Arrow would cast mixed values to one type, so these go the way of a request's.
         values = part.astype(object).to_numpy(copy=True)
         values[part.isna().to_numpy()] = None
-        batch = packing.from_columns([""], [values.tolist()], size)
-        offsets = batch.offsets[1 : size + 2]  # the first slot is the context's
-        return Column(batch.tags[: offsets[-1]], batch.values[: offsets[-1]], batch.text, offsets)
+        return only_column(packing.from_columns([""], [values.tolist()], size))
 
     return read
