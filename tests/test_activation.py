@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dcn_training.activation import normed_relu
-from dcn_training.team import Team, each, team_for
+from dcn_training.team import each, threads_for
 
 
 @pytest.fixture(params=[1, 3])
@@ -50,8 +50,7 @@ def test_outputs_gradients_and_running_statistics(threads, dtype, rows, width, d
 
 
 def test_a_team_keeps_the_order_of_its_jobs_and_passes_errors_on(threads):
-    team = team_for(10**9)
-    assert team == Team(threads, team.start)
-    assert each(team, pow, range(50), [2] * 50) == [number**2 for number in range(50)]
+    assert threads_for(10**9) == threads
+    assert each(threads, pow, range(50), [2] * 50) == [number**2 for number in range(50)]
     with pytest.raises(ZeroDivisionError):
-        each(team, lambda number: 1 / number, range(-20, 20))
+        each(threads, lambda number: 1 / number, range(-20, 20))

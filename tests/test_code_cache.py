@@ -1,4 +1,4 @@
-"""Compiled code is reused where nothing can be written, and never after its sources change."""
+"""Compiled code is reused where nothing can be written, and never once it is out of date or damaged."""
 
 import os
 import shutil
@@ -49,3 +49,8 @@ def test_the_cache_is_read_when_read_only_and_dropped_when_an_import_changes(tmp
     with (core / "features.py").open("a") as features:
         features.write("STEPS = 12345\n")
     assert value_and_hits(READ_ONLY) == ["12345", "0"]
+
+    (index,) = core.glob("__pycache__/loop.*.nbi")
+    index.write_bytes(index.read_bytes()[:-9])
+    runs = value_and_hits(READ_ONLY), value_and_hits(), value_and_hits()
+    assert runs == (["12345", "0"], ["12345", "0"], ["12345", "1"])

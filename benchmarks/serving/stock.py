@@ -14,8 +14,7 @@ from torch import nn
 
 from benchmarks.serving.peers.encoding import Encoding
 from dcn.features import STEPS, fields_of
-from dcn.manifest import Manifest
-from dcn.vocabulary import VALUES_FILE
+from dcn.manifest import VALUES_FILE, Manifest
 from dcn_training.weights import load_network
 
 

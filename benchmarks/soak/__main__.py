@@ -1,4 +1,7 @@
-"""Soak the service: two workers on loopback, the reference shape, 100 synthetic candidates a request."""
+"""Soak the service: two workers on loopback, the reference shape, 100 synthetic candidates a request.
+
+`overload-1000` has 1,000.
+"""
 
 import argparse
 import gc
@@ -20,7 +23,17 @@ from benchmarks.soak.shelf import Shelf
 from dcn_training.synthetic import write_log
 from tests.servers import Server, running_server
 
-PARTS = ["swaps", "faults", "tampering", "overload", "sigterm", "publishing", "trainers", "drift"]
+PARTS = [
+    "swaps",
+    "faults",
+    "tampering",
+    "overload",
+    "overload-1000",
+    "sigterm",
+    "publishing",
+    "trainers",
+    "drift",
+]
 STEADY_SHARE = 0.3  # of capacity: the generator and the checks of a new version run on the same cores
 POLL_SECONDS = 0.25  # in place of the default 1, so that 100 swaps fit in a minute
 
@@ -31,7 +44,8 @@ def run(part: str, bench: Bench, folder: Path, swaps: int) -> Outcome:
     if part == "publishing":
         small = Bench(bench.folder / "small", scale=0.01)
         return publishing.every_step(folder / "ads", small.model("reference").version)
-    requests = [bench.traffic(100).request(number) for number in range(50)]
+    traffic = bench.traffic(1000 if part == "overload-1000" else 100)
+    requests = [traffic.request(number) for number in range(50)]
     shelf = Shelf(folder, bench.model("reference").version, requests)
     shelf.add(1)
 
@@ -45,7 +59,7 @@ def run(part: str, bench: Bench, folder: Path, swaps: int) -> Outcome:
         with serving("--extra-features", "ignore", "--request-log", folder / "requests") as server:
             return monitoring.drift(server, requests, "C2", folder / "prometheus")
     with serving() as server:
-        if part == "overload":
+        if part.startswith("overload"):
             return pressure.overload(server, shelf, seconds=9)
         if part == "sigterm":
             return pressure.termination(server, shelf, replies=5000)

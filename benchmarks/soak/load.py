@@ -14,7 +14,7 @@ import numpy as np
 import uvloop
 
 LOST = 0  # the status of a request that was sent and never answered
-MOST_CONNECTIONS = 2000
+MOST_CONNECTIONS = 8000
 
 
 class Reply(NamedTuple):
@@ -114,7 +114,7 @@ class Load:
             for _ in range(int(due)):
                 due -= 1
                 if self.idle:
-                    next(iter(self.idle)).send()
+                    next(reversed(self.idle)).send()  # the latest, as most pools do
                 elif len(self.open) + len(self._connecting) < MOST_CONNECTIONS:
                     self.connect(send=True)
                 else:

@@ -14,6 +14,7 @@ from dcn.compiled import Bytes, byte_at, bytes_reversed, compiled, float_of_bits
 NEEDS_PYTHON, INEXACT, NOT_A_NUMBER, INFINITE, NOT_A_TIME, NOT_SINGLE, TOO_LONG = range(-1, -8, -1)
 
 SCRATCH_BYTES = 24  # room for the digits of any 64-bit integer
+_TOP_BITS = -0x7F7F7F7F7F7F7F80  # of each byte in a word, which ASCII leaves clear
 _LARGEST = sys.float_info.max
 _POWERS_OF_TEN = np.array([float(f"1e{power}") for power in range(309)])
 _TRUE, _FALSE, _NA, _NAN, _NULL, _INF, _INFINITY = (
@@ -38,6 +39,9 @@ def stable_characters() -> Bytes:
 @compiled
 def _is_stable(start: int, end: int, stable: int) -> bool:
     while start < end:
+        if start + 8 <= end and not word_at(start) & _TOP_BITS:
+            start += 8
+            continue
         lead = byte_at(start)
         size = 1 if lead < 0x80 else 2 if lead < 0xE0 else 3 if lead < 0xF0 else 4
         if size > 1:
@@ -153,7 +157,7 @@ def category(tag: int, value: int, text: int, scratch: int, stable: int) -> tupl
             at += 8
         if at < end:
             bits |= _short_word(at, end)
-        if bits & -0x7F7F7F7F7F7F7F80:  # the top bit of any byte: not ASCII
+        if bits & _TOP_BITS:
             return start, end - start if tag == NORMAL or _is_stable(start, end, stable) else NEEDS_PYTHON
         if end - start >= 3:
             last, before = byte_at(end - 1), byte_at(end - 2)

@@ -56,9 +56,12 @@ class CodeCache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _Finder
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        with suppress(OSError):
+        try:
             return super().load_overload(signature, context)
+        except Exception:  # a pickle that is damaged, or names a class from before an upgrade
+            with suppress(OSError):
+                self.flush()
 
     def save_overload(self, signature: Any, code: Any) -> None:
-        with suppress(OSError):
+        with suppress(Exception):
             super().save_overload(signature, code)

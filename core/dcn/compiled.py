@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
@@ -59,6 +60,11 @@ def _operation(signature: Any, emit: Callable[..., Any]) -> Any:
 def _load(builder: Any, address: Any, bits: int) -> Any:
     word = builder.load(builder.inttoptr(address, ir.IntType(bits).as_pointer()), align=1)
     return builder.zext(word, ir.IntType(64))
+
+
+def emit_call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    shape = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
 
 
 def emit_prefetch(builder: Any, address: Any) -> Any:

@@ -14,6 +14,7 @@ FORMAT = 1
 MANIFEST_FILE = "manifest.json"
 GRAPH_FILE = "model.onnx"
 TABLES_FILE = "tables.bin"  # the graph's external data
+VALUES_FILE = "vocabulary.parquet"  # feature, value and count, in the order of the rows
 WEIGHTS_FILE = "weights.safetensors"
 REPORT_FILE = "report.html"
 

@@ -15,13 +15,21 @@ from pathlib import Path
 from typing import TypeVar
 
 from dcn.errors import ModelError
-from dcn.manifest import GRAPH_FILE, MANIFEST_FILE, REPORT_FILE, WEIGHTS_FILE, FileRecord, Manifest
+from dcn.manifest import (
+    GRAPH_FILE,
+    MANIFEST_FILE,
+    REPORT_FILE,
+    VALUES_FILE,
+    WEIGHTS_FILE,
+    FileRecord,
+    Manifest,
+)
 from dcn.rollout import ROLLOUT_FILE, Rollout
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
-NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, "vocabulary.parquet"})
+NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, VALUES_FILE})
 _LOCK_FILE = ".lock"
 _LAST_FILE = ".last-version"  # so that a deleted version's number is not given to another model
 _SCRATCH = ".draft-"

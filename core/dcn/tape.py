@@ -34,14 +34,14 @@ _TAGS[[NUMBER, NUMBER | 8, NUMBER | 16]] = UINT, INT, FLOAT
 
 def _link(name: str, arguments: int) -> Any:
     """A function of yyjson's C interface, whose arguments all travel as words."""
-    if _extension:
-        function = ctypes.CDLL(_extension.origin)[name]
-        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    if AVAILABLE:
+        binding.add_symbol(name, ctypes.cast(getattr(_library, name), ctypes.c_void_p).value)
     return numba.types.ExternalFunction(name, numba.int64(*[numba.int64] * arguments))
 
 
 _extension = find_spec("cyyjson")
-AVAILABLE = _extension is not None  # it has no wheel for every Python
+_library = _extension and ctypes.CDLL(_extension.origin)
+AVAILABLE = hasattr(_library, "yyjson_read_opts")  # not every Python has a wheel of it
 _start_pool, _read = _link("yyjson_alc_pool_init", 3), _link("yyjson_read_opts", 5)
 
 
@@ -86,6 +86,7 @@ def after(value: int) -> int:
 
 @inlined
 def is_flat(array: int) -> bool:
+    """Whether no item holds others."""
     return after(array) == array + VALUE_BYTES * (1 + length_of(array))
 
 

@@ -51,14 +51,15 @@ class TapeReader:
     def __init__(self, reader: RequestReader, key: str, broadcasts: bool, ignored: Iterable[str]) -> None:
         self._reader, self._keys = reader, ("instances", key)
         parts = {"instances": _INSTANCES, key: _COLUMNS, "context": _CONTEXT}
-        self._indexes = tape.index_of(parts | dict.fromkeys(ignored, _IGNORED)), _names_index(reader)
+        self._parts = tape.index_of(parts | dict.fromkeys(ignored, _IGNORED))
+        self._names = _names_index(reader)
         self._rules = len(reader.names), most_rows(reader), _MOST_EXTRA if reader.on_extra else 0, broadcasts
 
     def read(self, body: Text, layout: list[str], unused: set[str]) -> Batch | None:
         """`layout` gets the key that held the candidates, and `unused` the names that no version knows."""
         if not tape.AVAILABLE or len(body) > _MOST_BYTES:
             return None
-        found = _read(bytes_of(body), *self._indexes, *self._rules)
+        found = _read(bytes_of(body), self._parts, self._names, *self._rules)
         if found is None:
             return None
         part, rows, cells, text, extra = found

@@ -1,5 +1,6 @@
 """A whole column of a batch as categories, numbers or times, and the errors for what is none of them."""
 
+import functools
 import math
 import unicodedata
 from collections.abc import Sequence
@@ -121,6 +122,10 @@ def _refusal(batch: Batch, fault: int, column: int, row: int, cell: int) -> BadV
     return batch.refusal(column, row, _REASONS[fault].format(shown if len(shown) <= 60 else shown[:60] + "…"))
 
 
+def _normal_form(text: bytes) -> bytes:
+    return unicodedata.normalize("NFC", text.decode().strip()).encode()
+
+
 def _normalise(batch: Batch, columns: Sequence[int], cells: Integers) -> None:
     """Rewrite the few cells that compiled code cannot: Unicode's normal form, and fractions as text."""
     text, found = batch.text.tobytes(), batch.values[cells]
@@ -133,10 +138,11 @@ def _normalise(batch: Batch, columns: Sequence[int], cells: Integers) -> None:
         strict=True,
     )
     cleans: list[bytes] = []
+    normal_form = functools.cache(_normal_form)  # most values come many times
     try:
         for tag, start, stop, real in raws:
             if tag == TEXT:
-                cleans.append(unicodedata.normalize("NFC", text[start:stop].decode().strip()).encode())
+                cleans.append(normal_form(text[start:stop]))
             else:
                 cleans.append(b"%r" % (float(str(np.float32(real))) if tag == SINGLE else real))
     except UnicodeError:

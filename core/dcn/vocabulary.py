@@ -12,7 +12,6 @@ from dcn.compiled import Ids, Integers, address_of, compiled, inlined, word_at
 from dcn.features import UNKNOWN_ROW
 
 INDEX_FILE = "vocabulary.npy"
-VALUES_FILE = "vocabulary.parquet"  # feature, value and count, in the order of the rows
 ENTRY_BYTES = 16
 _COMMON_ROWS = 2048
 

@@ -23,7 +23,6 @@ from dcn.tape import (
     VALUE_BYTES,
     after,
     count_in,
-    is_flat,
     is_true,
     keep,
     kind_of,
@@ -55,17 +54,18 @@ class Usual(NamedTuple):
 class OipTapeReader:
     def __init__(self, reader: RequestReader, output_name: str) -> None:
         self._reader = reader
-        self._indexes = tuple(
+        keys, names, datatypes, output = (
             tape.index_of({name: at for at, name in enumerate(names)})
             for names in (_KEYS.split(), reader.names, tensors.DATATYPES, [output_name])
         )
+        self._indexes = keys, names, datatypes, output
         self._limits = len(reader.names), reader.max_candidates, most_rows(reader), reader.max_list
 
     def read(self, body: bytes | bytearray, head: int) -> Usual | None:
         if not tape.AVAILABLE or head > WHOLE_BYTES:
             return None
         whole, reader = bytes_of(body), self._reader
-        found = _read(whole, head, *self._indexes, *self._limits)
+        found = _read(whole, head, self._indexes, self._limits)
         if found is None:
             return None
         id_cell, wants_binary, rows, plan, cells, text = found
@@ -80,15 +80,10 @@ class OipTapeReader:
 def _read(
     body: Bytes,
     head: int,
-    keys: Integers,
-    names: Integers,
-    datatypes: Integers,
-    output: Integers,
-    width: int,
-    most_binary_rows: int,
-    most_json_rows: int,
-    max_list: int,
+    indexes: tuple[Integers, Integers, Integers, Integers],
+    limits: tuple[int, int, int, int],
 ) -> tuple[int, bool, int, Integers, Cells, Bytes] | None:
+    (keys, names, datatypes, output), (width, most_binary_rows, most_json_rows, max_list) = indexes, limits
     text, room = space_for(body[:head])
     root, values = parse(text, room)
     top, is_binary = np.empty(_ALL_BINARY + 1, np.int64), head < len(body)
@@ -177,9 +172,11 @@ def _plan(
             if data or not 0 <= size <= 2**40:
                 return 0
             plan[index, AT], plan[index, END], at = at, at + size, at + size
-        elif found[_BYTES] or kind_of(data) != ARRAY or length_of(data) != count or not is_flat(data):
-            return 0
         else:
+            if found[_BYTES] or kind_of(data) != ARRAY or length_of(data) != count:
+                return 0
+            if kind_of(data + VALUE_BYTES) == ARRAY:  # nested
+                return 0
             plan[index, AT] = data
         plan[index, COLUMN], plan[index, TAG], plan[index, SIZE] = column, _KINDS[kind, 0], _KINDS[kind, 1]
         plan[index, SHARED], plan[index, WIDTH] = count == 1, width

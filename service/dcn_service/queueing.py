@@ -84,7 +84,7 @@ class Queue:
         now = until = monotonic()
         if self._shedding:
             self._shedding = False
-            until += min(SCORING_SHARE * (now - self._paused), self._max_wait)
+            until += min(SCORING_SHARE * (now - self._paused), self._max_wait / 2)
         try:
             if self._large:
                 began, end = now, max(now + TURN_SECONDS, (now + until) / 2 if self._small else until)

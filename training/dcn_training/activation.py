@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dcn.compiled import Singles, compiled, inlined
 from dcn_training.lanes import AHEAD, LANES, Lanes, Matrix, fetch, matrix_of, read, where_positive, write
-from dcn_training.team import Team, in_shares, team_for
+from dcn_training.team import in_shares, threads_for
 
 # The rows of a layer's figures, which have a column for each unit.
 _MEAN, _SCALE, _GAIN, _BIAS, _OFFSET, _SLOPE = range(6)
@@ -39,7 +39,7 @@ class _NormedRelu(torch.autograd.Function):
         figures = np.empty((_SLOPE + 1, matrix.shape[1]), np.float32)
         ctx.inputs = inputs.detach()
         kept = matrix[:0] if mask is None else matrix_of(mask)
-        layer = ctx.layer = team_for(matrix.size), matrix, kept, figures
+        layer = ctx.layer = threads_for(matrix.size), matrix, kept, figures
         learned = tuple(map(matrix_of, (weight, bias, norm.running_mean, norm.running_var)))
         _forward(*layer, learned, norm.eps, float(norm.momentum), matrix_of(outputs))
         return outputs
@@ -47,15 +47,15 @@ class _NormedRelu(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         gradients, given = ctx.inputs, upstream[0].contiguous()
-        team, inputs, mask, figures = ctx.layer
-        weight, bias = _backward(team, inputs, mask, figures, matrix_of(given))
+        threads, inputs, mask, figures = ctx.layer
+        weight, bias = _backward(threads, inputs, mask, figures, matrix_of(given))
         del ctx.inputs, ctx.layer  # the next layer's gradient can take their place in the cache
         return gradients, torch.from_numpy(weight), torch.from_numpy(bias), None, None
 
 
 @compiled
 def _forward(
-    team: Team,
+    threads: int,
     inputs: Matrix,
     mask: Matrix,
     figures: Singles,
@@ -65,11 +65,11 @@ def _forward(
     outputs: Matrix,
 ) -> None:
     (rows, width), (weight, bias, running_mean, running_variance) = inputs.shape, learned
-    sums = np.zeros((team.threads, 2, width + _GAP), np.float32)
+    sums = np.zeros((threads, 2, width + _GAP), np.float32)
     # Distances from the first row, since the squares of a large mean would drown the variance.
     for column in range(0, width, LANES):
         write(figures, _MEAN, column, read(inputs, 0, column))
-    _sum_distances(team, (inputs, sums))
+    _sum_distances(threads, (inputs, sums))
     for unit in range(width):
         distance, square = _total(sums, 0, unit) / rows, _total(sums, 1, unit) / rows
         mean, variance = figures[_MEAN, unit] + distance, max(square - distance * distance, 0.0)
@@ -78,23 +78,23 @@ def _forward(
         figures[_GAIN, unit], figures[_BIAS, unit] = weight[unit] * scale, bias[unit]
         running_mean[unit] += momentum * (mean - running_mean[unit])
         running_variance[unit] += momentum * (variance * rows / (rows - 1) - running_variance[unit])
-    _activate(team, (inputs, mask, figures, outputs))
+    _activate(threads, (inputs, mask, figures, outputs))
 
 
 @compiled
 def _backward(
-    team: Team, inputs: Matrix, mask: Matrix, figures: Singles, upstream: Matrix
+    threads: int, inputs: Matrix, mask: Matrix, figures: Singles, upstream: Matrix
 ) -> tuple[Singles, Singles]:
     """Replace `inputs` with their gradients, and return those of the norm's weight and bias."""
     rows, width = inputs.shape
-    sums = np.zeros((team.threads, 2, width + _GAP), np.float32)
-    _sum_gradients(team, (inputs, mask, figures, upstream, sums))
+    sums = np.zeros((threads, 2, width + _GAP), np.float32)
+    _sum_gradients(threads, (inputs, mask, figures, upstream, sums))
     weight, bias = np.empty(width, np.float32), np.empty(width, np.float32)
     for unit in range(width):
         bias[unit], weight[unit] = _total(sums, 0, unit), _total(sums, 1, unit) * figures[_SCALE, unit]
         figures[_OFFSET, unit] = bias[unit] / rows
         figures[_SLOPE, unit] = weight[unit] * figures[_SCALE, unit] / rows
-    _pass_back(team, (inputs, mask, figures, upstream))
+    _pass_back(threads, (inputs, mask, figures, upstream))
     return weight, bias
 
 

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from dcn.compiled import Ids, Integers, Singles
+from dcn.compiled import Ids, Integers, Singles, compiled
 from dcn.encoder import Encoded, Ragged
+from dcn_training.lanes import AHEAD, LANES, fetch, read, write
 
 
 @dataclass(slots=True)
@@ -21,9 +22,7 @@ class Block:
         return len(self.labels)
 
     def take(self, rows: Integers) -> "Block":
-        ids, numbers = self.encoded.ids.take(rows, axis=0), self.encoded.numbers.take(rows, axis=0)
-        lists = [_take_lists(ragged, rows) for ragged in self.encoded.lists]
-        return Block(Encoded(ids, numbers, lists), self.labels[rows], self.weights[rows])
+        return Block(take_encoded(self.encoded, rows), self.labels.take(rows), self.weights.take(rows))
 
     def arrays(self) -> list[NDArray[Any]]:
         """In a form that can be saved, and joined end to end."""
@@ -33,11 +32,34 @@ class Block:
     @classmethod
     def join(cls, parts: Sequence[Sequence[NDArray[Any]]]) -> "Block":
         """One block from the `arrays` of several."""
-        ids, numbers, labels, weights, *rest = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        ids, numbers, labels, weights, *rest = (
+            parts[0] if len(parts) == 1 else map(np.concatenate, zip(*parts, strict=True))
+        )
         lists = [
             Ragged(values, offsets_of(sizes)) for values, sizes in zip(rest[::2], rest[1::2], strict=True)
         ]
         return cls(Encoded(ids, numbers, lists), labels, weights)
+
+
+def take_encoded(encoded: Encoded, rows: Integers) -> Encoded:
+    ids = _take_rows(np.ascontiguousarray(encoded.ids).view(np.float32), rows).view(np.int32)
+    numbers = _take_rows(np.ascontiguousarray(encoded.numbers), rows)
+    return Encoded(ids, numbers, [_take_lists(ragged, rows) for ragged in encoded.lists])
+
+
+@compiled
+def _take_rows(matrix: Singles, rows: Integers) -> Singles:
+    """NumPy's `take` waits for one row after another."""
+    taken = np.empty((len(rows), matrix.shape[1]), np.float32)
+    for at, row in enumerate(rows):
+        if not 0 <= row < len(matrix):
+            raise IndexError("no such row")
+        coming = rows[min(at + AHEAD, len(rows) - 1)]
+        fetch(matrix, coming, matrix.shape[1] - 1)
+        for column in range(0, matrix.shape[1], LANES):
+            fetch(matrix, coming, column)
+            write(taken, at, column, read(matrix, row, column))
+    return taken
 
 
 def offsets_of(sizes: Integers) -> Integers:

@@ -13,7 +13,7 @@ from dcn_training.blocks import Block
 from dcn_training.lanes import Matrix, matrix_of
 from dcn_training.sparse import Clock
 from dcn_training.tables import NO_ROWS, Table, ids_by_field
-from dcn_training.team import each, team_for
+from dcn_training.team import each, threads_for
 
 Gradients = tuple[Ids, Singles]  # of one table: rows, and a gradient for each
 _RANDOM_ROWS = 1024
@@ -72,7 +72,7 @@ class Embeddings:
         self.learning = [optimiser for optimiser in self.optimisers if not optimiser.table.frozen]
         self._fields = [table.field for table in tables]
         self._width, self._click_rate = firsts[-1], click_rate
-        self._team = team_for(0)
+        self._threads = 1
 
     def forward(
         self, block: Block, clicks: Singles, swaps: Bytes, clock: Clock, dtype: torch.dtype
@@ -80,25 +80,34 @@ class Embeddings:
         """The fields' vectors side by side. `swaps` has a line for each feature and a column for each row."""
         embedded = torch.empty(len(block), self._width, dtype=dtype)
         examples = lookup.Examples(clicks, block.weights, self._click_rate)
-        matrix, self._team = matrix_of(embedded), team_for(embedded.numel())
+        matrix, self._threads = matrix_of(embedded), threads_for(embedded.numel())
 
         def look_up(optimiser: TableOptimiser, found: tuple[Ids, Integers]) -> None:
             own = swaps[optimiser.table.field.feature]
             optimiser.entries = lookup.look_up(optimiser.learner, *found, own, examples, clock, matrix)
 
-        each(self._team, look_up, self.optimisers, ids_by_field(self._fields, block.encoded))
+        each(self._threads, look_up, self.optimisers, ids_by_field(self._fields, block.encoded))
         return embedded
 
     def backward(self, gradients: Tensor) -> list[Gradients]:
-        upstream = matrix_of(gradients if gradients.stride(1) == 1 else gradients.contiguous())
-        return each(self._team, lambda optimiser: optimiser.gradients(upstream), self.learning)
+        upstream = _upstream(gradients)
+        return each(self._threads, lambda optimiser: optimiser.gradients(upstream), self.learning)
+
+    def step_alone(self, gradients: Tensor, clock: Clock) -> None:
+        """`backward` and `update` with no other rank to wait for, while a table's rows are in the cache."""
+        upstream = _upstream(gradients)
+        each(self._threads, lambda it: it.update([it.gradients(upstream)], clock), self.learning)
 
     def update(self, by_rank: Sequence[Sequence[Gradients]], clock: Clock) -> None:
-        each(self._team, lambda it, *parts: it.update(parts, clock), self.learning, *by_rank)
+        each(self._threads, lambda it, *parts: it.update(parts, clock), self.learning, *by_rank)
 
     def averaged(self, clock: Clock, mass: float) -> list[Table]:
-        team = team_for(sum(optimiser.weights.size for optimiser in self.optimisers))
-        return each(team, lambda optimiser: optimiser.averaged(clock, mass), self.optimisers)
+        threads = threads_for(sum(optimiser.weights.size for optimiser in self.optimisers))
+        return each(threads, lambda optimiser: optimiser.averaged(clock, mass), self.optimisers)
+
+
+def _upstream(gradients: Tensor) -> Matrix:
+    return matrix_of(gradients if gradients.stride(1) == 1 else gradients.contiguous())
 
 
 def _aligned_zeros(size: int) -> Singles:

@@ -7,9 +7,10 @@ from itertools import combinations
 import numpy as np
 
 from dcn.compiled import Doubles, Integers
-from dcn.encoder import Encoded, Ragged
+from dcn.encoder import Encoded
 from dcn.evaluation import Codes, Ranking, Reals, Truths
 from dcn.features import Feature, fields_of
+from dcn_training.blocks import take_encoded
 
 Score = Callable[[Encoded], Reals]
 
@@ -102,7 +103,7 @@ def reliance_of(features: Sequence[Feature], served: int, sample: Sample, score:
     random, places = np.random.default_rng(0), _places(features)
     rows = random.permutation(len(sample.labels))[:_SHUFFLED_ROWS]
     donors = np.roll(rows, 1)
-    kept, given = _take(sample.encoded, rows), _take(sample.encoded, donors)
+    kept, given = take_encoded(sample.encoded, rows), take_encoded(sample.encoded, donors)
 
     def logs_shuffling(*shuffled: int) -> Doubles:
         mixed = Encoded(kept.ids.copy(), kept.numbers.copy(), list(kept.lists))
@@ -170,13 +171,3 @@ def _rates_out_of_fold(values: Integers, owners: Integers, hits: Truths, weights
     prior = 2 * weights.mean()  # as if every value had two more rows, at the overall rate
     rates = (elsewhere(weights * hits) + 2 * (weights * hits).mean()) / (elsewhere(weights) + prior)
     return np.bincount(owners, rates) / np.bincount(owners)
-
-
-def _take(encoded: Encoded, rows: Integers) -> Encoded:
-    lists = []
-    for ragged in encoded.lists:
-        sizes = np.diff(ragged.offsets)[rows]
-        offsets = np.r_[0, np.cumsum(sizes)]
-        places = np.arange(offsets[-1]) + np.repeat(ragged.offsets[rows] - offsets[:-1], sizes)
-        lists.append(Ragged(ragged.ids[places], offsets))
-    return Encoded(encoded.ids[rows], encoded.numbers[rows], lists)

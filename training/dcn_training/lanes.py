@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-from dcn.compiled import emit_prefetch
+from dcn.compiled import emit_call, emit_prefetch
 
 LANES = 16
 AHEAD = 16  # rows that are asked for before they are needed
@@ -51,11 +51,6 @@ def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
     return value if kind == _LANES else _repeated(builder, context.cast(builder, value, kind, numba.float32))
 
 
-def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
-    shape = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, shape, name), arguments)
-
-
 def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any, Any]:
     """The stored type, the address of `matrix[row, column]`, whether all lanes fit the row, and which do."""
     kind = signature.args[0]
@@ -85,7 +80,9 @@ def _read(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
                 builder.store(builder.load(address, align=2), slot)
             with masked:
                 name = f"llvm.masked.load.{_suffix(stored)}"
-                builder.store(_call(builder, name, stored, address, _INDEX(2), within, stored(None)), slot)
+                builder.store(
+                    emit_call(builder, name, stored, address, _INDEX(2), within, stored(None)), slot
+                )
         if stored == _FLOATS:
             return builder.load(slot)
         return builder.bitcast(builder.shl(builder.zext(builder.load(slot), _WORDS), _WORDS(16)), _FLOATS)
@@ -106,7 +103,7 @@ def _write(typing_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) 
                 builder.store(value, address, align=2)
             with masked:
                 name = f"llvm.masked.store.{_suffix(stored)}"
-                _call(builder, name, ir.VoidType(), value, address, _INDEX(2), within)
+                emit_call(builder, name, ir.VoidType(), value, address, _INDEX(2), within)
 
     return numba.void(matrix, row, column, lanes), emit
 

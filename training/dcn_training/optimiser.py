@@ -95,9 +95,9 @@ class Optimiser:
         recipe, clock, swaps = self._recipe, self._clock(), self._swaps(len(block), random)
         looked_up = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock, recipe.dtype)
         embedded = looked_up.to(recipe.device).requires_grad_()
-        numbers = np.where(
-            swaps[self._numeric].T == lookup.AS_MISSING, np.float32("nan"), block.encoded.numbers
-        )
+        numbers = block.encoded.numbers.copy()
+        hidden, rows = np.divmod(np.flatnonzero(swaps[self._numeric] == lookup.AS_MISSING), len(block))
+        numbers[rows, hidden] = np.nan
         numbers_in, labels, weights = (
             torch.from_numpy(array).to(recipe.device) for array in (numbers, block.labels, block.weights)
         )
@@ -107,7 +107,10 @@ class Optimiser:
             logits = self._network(embedded, numbers_in)
         loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
         upstream, *gradients = torch.autograd.grad(loss / self._ranks.size, [embedded, *self._parameters])
-        self._embeddings.update(self._ranks.exchange(self._embeddings.backward(upstream.cpu())), clock)
+        if self._ranks.size == 1:
+            self._embeddings.step_alone(upstream, clock)
+        else:
+            self._embeddings.update(self._ranks.exchange(self._embeddings.backward(upstream)), clock)
         torch.cat([gradient.ravel() for gradient in gradients], out=self._gradients)
         self._ranks.sum(self._gradients)
         self._update_network()

@@ -6,37 +6,38 @@ Numba's `prange` shares them only where the system happens to have its own copy 
 
 import ctypes
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numba
 import torch
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from dcn.compiled import emit_call
 
 Result = TypeVar("Result")
 
 _Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# How a compiler starts an OpenMP region. Looking it up through PyTorch finds the runtime that it uses.
-_START = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-_START_ADDRESS = ctypes.cast(_START or 0, ctypes.c_void_p).value or 0
+_RUNTIME = ctypes.CDLL(torch._C.__file__)  # looked up through PyTorch, OpenMP is the copy that it uses
+_FUNCTIONS = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
+_HAS_OPENMP = all(hasattr(_RUNTIME, name) for name in _FUNCTIONS)
 _VALUES_A_THREAD = 1 << 15  # less work is done before another thread has begun
+_INT = ir.IntType(32)
+
+for _name in _FUNCTIONS:  # without OpenMP there is one thread, so they are linked but never called
+    _function = _RUNTIME[_name] if _HAS_OPENMP else ctypes.pythonapi["abort"]
+    binding.add_symbol(f"torch_{_name}", ctypes.cast(_function, ctypes.c_void_p).value)
 
 
-class Team(NamedTuple):
-    threads: int
-    start: int  # an argument, since compiled code that held this address could not be cached
+def threads_for(values: int) -> int:
+    """As many as are worth starting for one pass over so many values."""
+    return max(1, min(torch.get_num_threads() if _HAS_OPENMP else 1, values // _VALUES_A_THREAD))
 
 
-def team_for(values: int) -> Team:
-    """As many threads as are worth starting for one pass over so many values."""
-    most = torch.get_num_threads() if _START else 1
-    return Team(max(1, min(most, values // _VALUES_A_THREAD)), _START_ADDRESS)
-
-
-def each(team: Team, work: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
-    """As `map`, on the team's threads. `work` should spend its time in compiled code."""
-    if team.threads == 1 or not _START:
+def each(threads: int, work: Callable[..., Result], *columns: Iterable[Any]) -> list[Result]:
+    """As `map`, on several threads. `work` should spend its time in compiled code."""
+    if threads == 1:
         return list(map(work, *columns))
     jobs, results, errors = iter(list(enumerate(zip(*columns, strict=True)))), {}, []
 
@@ -47,57 +48,45 @@ def each(team: Team, work: Callable[..., Result], *columns: Iterable[Any]) -> li
         except BaseException as error:  # it cannot pass through the runtime, and Ctrl-C must not be lost
             errors.append(error)
 
-    _START(_Task(drain), None, team.threads, 0)
+    _RUNTIME.GOMP_parallel(_Task(drain), None, threads, 0)
     if errors:
         raise errors[0]
     return [results[at] for at in range(len(results))]
 
 
-def in_shares(loop: Any) -> Callable[[Team, tuple[Any, ...]], None]:
+def in_shares(loop: Any) -> Callable[[int, tuple[Any, ...]], None]:
     """For compiled callers, which spare the threads their wait for the interpreter.
 
-    `f(team, arguments)` calls `loop(share, shares, *arguments)` once for each thread. It must not raise.
+    `f(threads, arguments)` calls `loop(share, shares, *arguments)` on each thread, where `share` is the
+    thread's number. OpenMP may start fewer than it was asked for. The loop must not raise.
     """
 
-    def typed(typing_context: Any, team: Any, arguments: Any) -> Any:
-        kinds = (numba.int64, numba.int64, *arguments)
+    def typed(typing_context: Any, threads: Any, arguments: Any) -> Any:
+        kinds = (numba.int32, numba.int32, *arguments)
         loop.compile(kinds)
+        code = loop.overloads[kinds]
 
         def emit(context: Any, builder: Any, _: Any, values: Any) -> None:
-            threads, start = cgutils.unpack_tuple(builder, values[0])
-            job = cgutils.make_anonymous_struct(builder, [threads.type(0), threads, values[1]])
-            shared = cgutils.alloca_once_value(builder, job)
-            task, count = _task(context, builder.module, loop.overloads[kinds], shared.type), ir.IntType(32)
-            shape = ir.FunctionType(ir.VoidType(), [task.type, shared.type, count, count])
-            with builder.if_else(builder.icmp_signed(">", threads, threads.type(1))) as (together, alone):
+            def run(builder: Any, share: Any, shares: Any, arguments: Any) -> None:
+                all_of_them = [share, shares, *cgutils.unpack_tuple(builder, arguments)]
+                context.call_internal_no_propagate(builder, code.fndesc, code.signature, all_of_them)
+
+            context.add_linking_libs([code.library])
+            count, shared = builder.trunc(values[0], _INT), cgutils.alloca_once_value(builder, values[1])
+            shape = ir.FunctionType(ir.VoidType(), [shared.type])
+            task = ir.Function(builder.module, shape, builder.module.get_unique_name("task"))
+            task.linkage, inner = "internal", ir.IRBuilder(task.append_basic_block())
+            share, shares = (emit_call(inner, f"torch_{name}", _INT) for name in _FUNCTIONS[1:])
+            run(inner, share, shares, inner.load(task.args[0]))
+            inner.ret_void()
+            with builder.if_else(builder.icmp_signed(">", count, _INT(1))) as (together, alone):
                 with together:
-                    region = builder.inttoptr(start, shape.as_pointer())
-                    builder.call(region, [task, shared, builder.trunc(threads, count), count(0)])
+                    job = (builder.bitcast(pointer, cgutils.voidptr_t) for pointer in (task, shared))
+                    emit_call(builder, "torch_GOMP_parallel", ir.VoidType(), *job, count, _INT(0))
                 with alone:
-                    builder.call(task, [shared])
+                    run(builder, _INT(0), _INT(1), values[1])
 
-        return numba.void(team, arguments), emit
+        return numba.void(numba.int64, arguments), emit
 
-    function: Callable[[Team, tuple[Any, ...]], None] = intrinsic(typed)
+    function: Callable[[int, tuple[Any, ...]], None] = intrinsic(typed)
     return function
-
-
-def _task(context: Any, module: Any, loop: Any, pointer: Any) -> Any:
-    """Each thread takes shares until none is left, since the runtime may send fewer than were asked for."""
-    context.add_linking_libs([loop.library])
-    task = ir.Function(module, ir.FunctionType(ir.VoidType(), [pointer]), module.get_unique_name("task"))
-    task.linkage = "internal"
-    entry, take, work, done = (task.append_basic_block() for _ in range(4))
-    builder = ir.IRBuilder(entry)
-    taken, shares, arguments = (cgutils.gep_inbounds(builder, task.args[0], 0, at) for at in range(3))
-    shares, arguments = builder.load(shares), cgutils.unpack_tuple(builder, builder.load(arguments))
-    builder.branch(take)
-    builder.position_at_end(take)
-    share = builder.atomic_rmw("add", taken, shares.type(1), "monotonic")
-    builder.cbranch(builder.icmp_signed("<", share, shares), work, done)
-    builder.position_at_end(work)
-    context.call_internal_no_propagate(builder, loop.fndesc, loop.signature, [share, shares, *arguments])
-    builder.branch(take)
-    builder.position_at_end(done)
-    builder.ret_void()
-    return task

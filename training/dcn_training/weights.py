@@ -18,8 +18,8 @@ from dcn.compiled import Integers, Singles
 from dcn.encoder import Encoded
 from dcn.errors import ModelError
 from dcn.features import FIRST_VALUE_ROW, Feature, fields_of
-from dcn.manifest import WEIGHTS_FILE, Label, Manifest
-from dcn.vocabulary import VALUES_FILE, build_index, find_rows
+from dcn.manifest import VALUES_FILE, WEIGHTS_FILE, Label, Manifest
+from dcn.vocabulary import build_index, find_rows
 from dcn_training.counting import SCHEMA
 from dcn_training.network import Network
 from dcn_training.settings import ModelSettings, Settings
