@@ -46,6 +46,14 @@ def test_the_demo_answers_the_request_that_it_prints_and_leaves_nothing_behind(t
     assert not list(tmp_path.glob("dcn-*"))
 
 
+def test_a_port_in_use_is_named_before_anything_is_trained(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [DCN, "demo", "--out", tmp_path / "model", "--port", str(taken.getsockname()[1])]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert done.returncode == 1 and "is in use" in done.stderr
+    assert not (tmp_path / "model").exists()
+
+
 @pytest.mark.parametrize(
     "command", ["train log.csv --label click --out model", "demo --no-serve --out model"]
 )

@@ -1,5 +1,5 @@
 """The examples in the README and the docs, run as they are written. Those of the serving page are run
-with its routes. Only what needs Docker, Kubernetes, rclone or a second machine is left out."""
+with its routes. Only what needs Docker or Kubernetes is left out."""
 
 import json
 import os
@@ -8,11 +8,13 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from dcn import store
+from benchmarks.command import free_port
+from dcn import Predictor, store
 from dcn_training import Settings, synthetic
 from servers import running_server
 
@@ -22,6 +24,7 @@ ENVIRONMENT = os.environ | {
     "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     "no_proxy": "127.0.0.1",
 }
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 
 def blocks(page, *languages):
@@ -29,9 +32,10 @@ def blocks(page, *languages):
     return [(language, code) for language, code in found if language in languages]
 
 
-def run(language, code, folder):
+def run(language, code, folder, **variables):
     command = ["bash", "-euc", code] if language == "sh" else [sys.executable, "-c", code]
-    done = subprocess.run(command, cwd=folder, env=ENVIRONMENT, capture_output=True, text=True, timeout=280)
+    env = ENVIRONMENT | variables
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=280)
     assert done.returncode == 0, f"{code}\n{done.stderr}"
     return done.stdout
 
@@ -77,6 +81,40 @@ def test_the_operations_pages_commands(demo_model, tmp_path):
             run("sh", re.sub(r"(?m)^(dcn train[^#]*)", r"\1|| [ $? = 3 ] ", code), tmp_path)
     assert store.versions(tmp_path / "models" / "ads") == list(range(2, 10))
     assert store.active_version(tmp_path / "models" / "ads") == 7
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["rclone", "rsync"])), reason="rclone or rsync is missing")
+def test_the_sync_from_object_storage_carries_versions_and_their_rollout(demo_model, tmp_path):
+    """A local folder stands in for the bucket."""
+    (code,) = (code for _, code in blocks("docs/operations.md", "sh") if "rclone" in code)
+    source, copy = tmp_path / "models" / "ads", tmp_path / "volume" / "ads"
+    remote = {"RCLONE_CONFIG_REMOTE_TYPE": "alias", "RCLONE_CONFIG_REMOTE_REMOTE": str(tmp_path / "bucket")}
+    for number, change, versions, active in [
+        (1, "rollout models/ads --pin 1", [1], 1),
+        (2, "inspect models/ads", [1, 2], 1),
+        (3, "rollout models/ads --unpin && dcn prune models/ads --keep 1", [3], 3),
+    ]:
+        shutil.copytree(demo_model / "1", source / str(number))
+        script = f"dcn {change}\n" + code.replace("/volume", str(copy.parent))
+        run("sh", script, tmp_path, RCLONE_CONFIG=str(tmp_path / "rclone.conf"), **remote)
+        assert store.versions(copy) == versions
+        assert Predictor.load(copy).path == copy / str(active)
+
+
+def test_the_command_for_two_machines(tmp_path):
+    """Both are this one."""
+    (code,) = (code for _, code in blocks("docs/training.md", "text") if code.startswith("torchrun"))
+    (tmp_path / "clicks").mkdir()
+    (tmp_path / "training").symlink_to(ROOT / "training")
+    synthetic.write_log(tmp_path / "clicks" / "day.csv", 1000)
+    code = code.replace("HOST", "127.0.0.1").replace("29500", str(free_port()))
+
+    def machine(rank):
+        run("sh", code.replace("--node-rank 0", f"--node-rank {rank}"), tmp_path, **LOOPBACK)
+
+    with ThreadPoolExecutor(2) as machines:
+        list(machines.map(machine, range(2)))
+    assert store.versions(tmp_path / "models" / "ads") == [1]
 
 
 def test_settings_examples_are_valid():

@@ -229,3 +229,11 @@ def test_mistakes_name_their_cause(tmp_path, flags, config, cause):
     )
     assert cause in outcome.err and not outcome.out
     assert not list(tmp_path.glob("m/[0-9]*"))
+
+
+def test_ids_that_a_spreadsheet_cut_are_called_out_in_a_declared_column(tmp_path):
+    users = ["1.23457E+15", "1234567890123456", "E+", "1e+15"] * 25
+    log = save(tmp_path / "log.parquet", {"user": users, "ad": ["E+15", "b"] * 50, "click": [0, 1] * 50})
+    done = dcn("train", log, "--label", "click", "--categorical", "user,ad", "--out", tmp_path / "m")
+    (warning,) = (line for line in done.err.splitlines() if "spreadsheet" in line)
+    assert "'user' has values such as '1.23457E+15'" in warning

@@ -54,9 +54,11 @@ def demo(
 
 
 def _train_and_serve(model: Path, log: Path, rows: int, port: int | None) -> None:
+    from dcn_service.ports import listen
     from dcn_service.settings import ServiceSettings
 
     settings = ServiceSettings.from_env(model=model, port=port)
+    listen("127.0.0.1", settings.port).close()  # a port in use should not wait for the training
     # The service forks its workers, which must not inherit PyTorch's threads and memory.
     command = [sys.executable, "-P", "-m", "dcn_cli", "demo", "--no-serve"]
     if status := subprocess.call([*command, f"--out={model}", f"--log={log}", f"--rows={rows}"]):

@@ -4,7 +4,6 @@ Left to the kernel, the few long connections of a ranking server often land on o
 accepts each and passes it to the worker that has the fewest. After that it has no part in any request.
 """
 
-import errno
 import gc
 import logging
 import os
@@ -17,16 +16,16 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
 
-from dcn.errors import DcnError, ModelError, SettingsError
+from dcn.errors import DcnError, ModelError
 from dcn_service import logs
 from dcn_service.board import CLOSED, GIVEN, PID, RESTARTS, VERSION, Board, Seat
+from dcn_service.ports import listen
 from dcn_service.request_log import make_folder
 from dcn_service.settings import ServiceSettings
 from dcn_service.worker import Worker, accept_waiting
 
 logger = logging.getLogger(__name__)
 
-BACKLOG = 4096
 RESTART_SECONDS = 1.0  # at least, between two starts in one seat
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
@@ -39,22 +38,9 @@ def run(settings: ServiceSettings) -> None:
         make_folder(settings.request_log)
     with suppress(ValueError, OSError):  # a shell's usual 1,024 descriptors are few for a server
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with _listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port) as listener:
         logs.configure(settings.log_level)
         Supervisor(settings, listener).run()
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        listener = socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::")
-    except (OSError, ValueError) as error:
-        if isinstance(error, OSError) and error.errno == errno.EADDRINUSE:
-            raise SettingsError(f"Port {port} of {host} is in use. Choose another with --port.") from None
-        raise SettingsError(f"Cannot listen on port {port} of {host}: {error}") from None
-    listener.setblocking(False)
-    return listener
 
 
 @dataclass

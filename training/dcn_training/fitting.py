@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from pyarrow import compute
 
 from dcn.compiled import Doubles
 from dcn.errors import DataError, SettingsError
@@ -18,6 +19,7 @@ from dcn_training.source import Reservoir, Source
 from dcn_training.weights import Schema
 
 SAMPLED_NUMBERS = 400_000  # rows from which the quantiles are taken
+_CUT_ID = r"^\d(\.\d{1,6})?E\+(1[1-9]|[2-9]\d)$"
 _HUGE = 1e300  # differences of larger numbers overflow
 
 
@@ -96,7 +98,19 @@ def survey(source: Source, known: Schema | None, seen: Seen, folder: Path, progr
             update["scaling"] = fit_scaling(sample[:, place], lows[place], highs[place], limits)
         fitted.append(feature.model_copy(update=update))
     schema = Schema(known.label if known else label, tuple(fitted), values)
+    _call_out_cut_ids(schema, progress)
     return Survey(schema, train_rows, valid_rows, weight / train_rows)
+
+
+def _call_out_cut_ids(schema: Schema, progress: Progress) -> None:
+    """Inference stops at these. But a declared column is not inferred, nor is one in a retrain."""
+    suspects = schema.values.filter(compute.match_substring(schema.values["value"], "E+"))
+    suspects = suspects.filter(compute.match_substring_regex(suspects["value"], _CUT_ID))
+    for at, first in zip(*np.unique(suspects["feature"].to_numpy(), return_index=True), strict=True):
+        progress.say(
+            f"Warning: {schema.features[at].name!r} has values such as {suspects['value'][first].as_py()!r}, "
+            "which look like ids whose last digits a spreadsheet has cut off. Export the column as text."
+        )
 
 
 def fit_scaling(sample: Doubles, low: float, high: float, settings: FeatureSettings) -> Scaling:
