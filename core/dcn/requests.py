@@ -13,7 +13,7 @@ from dcn.names import shortened, unknown_name
 from dcn.packing import ABSENT
 
 MAX_CANDIDATES = 10_000
-PIECE_VALUES = 1 << 15  # in one batch: enough to hide its fixed cost, and few enough to stay in the cache
+PIECE_VALUES = 1 << 16  # in one batch: enough to hide its fixed cost, and few enough to stay in the cache
 # Among batches: a point at which a server may turn to other requests.
 _NO_WORDS, _NO_BYTES = np.zeros(0, np.int64), np.frombuffer(b"", np.uint8)
 PAUSE = Batch([], 0, _NO_WORDS.reshape(0, 3), _NO_WORDS, _NO_BYTES, _NO_WORDS, _NO_BYTES)
@@ -94,7 +94,7 @@ class RequestReader:
         rows = common_length({name: len(it) if _is_list(it) else None for name, it in given.items()}, key)
         for start in range(0, rows, self.piece_rows):
             stop = min(start + self.piece_rows, rows)
-            piece = [it if it is ABSENT else _plain(it[start:stop]) for it in lists]
+            piece = [it if it is ABSENT else _plain(it if stop - start == rows else it[start:stop]) for it in lists]
             yield self.pack(piece, context, start, stop - start)
 
     def values_of(self, named: Any, place: Place, unused: set[str]) -> Values:
@@ -147,7 +147,9 @@ class RequestReader:
         if width < 2 or set(map(type, rows)) != {dict} or sum(map(len, rows)) != width * len(rows):
             return None
         try:
-            return list(map(itemgetter(*self.names), rows))
+            # Rows mostly share their keys' objects, and a dict finds those without comparing text.
+            keys = itemgetter(*self.names)(dict(zip(rows[0], rows[0], strict=True)))
+            return list(map(itemgetter(*keys), rows))
         except KeyError:
             return None
 
