@@ -73,14 +73,14 @@ def encode_singles(
     counts: Integers,
 ) -> tuple[int, int, int, int]:
     """Fill `ids`, `numbers` and `counts`, or stop at a fault and give its column, row and cell."""
-    rows, base, table, entries = len(ids), address_of(text), address_of(index), len(index)
-    offsets_at, tags_at, cells_at = address_of(offsets), address_of(tags), address_of(cells)
-    scratch_at, stable_at = address_of(scratch), address_of(stable)
+    rows, table, entries = len(ids), address_of(index), len(index)
+    arrays = address_of(offsets), address_of(tags), address_of(cells)
+    texts = address_of(text), address_of(scratch), address_of(stable)
     chunk = max(min(rows, _CHUNK), 1)
-    # Of a column's rows that have a value: their places in the chunk, tags, values and keys.
-    places, keys = np.empty((len(plan), chunk), np.uint8), np.empty((len(plan), chunk), np.int64)
-    given, kinds = np.empty(len(plan), np.int64), np.empty(chunk, np.int64)
-    values, reals, below = np.empty(chunk, np.int64), np.empty(chunk), np.empty(chunk, np.int64)
+    # Of a column's rows that have a value: how many, their places in the chunk, tags, values and meanings.
+    given, places = np.empty(len(plan), np.int64), np.empty((len(plan), chunk), np.uint8)
+    kinds, values, below = np.empty(chunk, np.int64), np.empty(chunk, np.int64), np.empty(chunk, np.int64)
+    keys, reals = np.empty((len(plan), chunk), np.int64), np.empty(chunk)
     for at in range(len(plan)):
         column = plan[at, COLUMN]
         counts[column, MISSING] = counts[column, UNKNOWN] = counts[column, OUT_OF_RANGE] = 0
@@ -91,89 +91,194 @@ def encode_singles(
             if column < len(layout):
                 slot, stride = slot_of(layout, column, first), layout[column, STRIDE]
             size = min(chunk, rows - first) if stride else int(first == 0)
-            for step in range(size if column < len(layout) and len(tags) else 0):
-                start = offsets_at + 8 * (slot + step * stride)
-                cell, stop = word_at(start), word_at(start + 8)
-                if stop - cell > 1:
-                    return NOT_SINGLE, column, first + step, cell
-                cell = max(stop - 1, 0)  # an empty slot reads another's cell, which is then not counted
-                tag, to = byte_at(tags_at + cell), np.uint64(count)
-                places[at, to], kinds[to], values[to] = step, tag, word_at(cells_at + 8 * cell)
-                count += (stop - word_at(start)) & (tag != _EMPTY)
+            if column < len(layout) and len(tags):
+                count = _gather(arrays, slot, stride, size, places, at, kinds, values)
+            if count < 0:
+                return NOT_SINGLE, column, first + ~count, offsets[slot + ~count * stride]
+            if target < 0:
+                fault, it = _hash(kinds, values, count, texts, plan[at, SALT], keys, at, table, entries)
+            else:
+                fault, it = _read_numbers(kinds, values, count, texts[0], allow_infinity, reals)
+            if fault:
+                return fault, column, first + places[at, it], offsets[slot + places[at, it] * stride]
             given[at] = count
             counts[column, MISSING] += size - count
-            if place >= 0:
-                for step in range(size):
-                    ids[np.uint64(first + step), np.uint64(place)] = plan[at, FIRST_ROW] + MISSING_ROW
-
+            for row in range(first, first + size if place >= 0 else 0):
+                ids[np.uint64(row), np.uint64(place)] = plan[at, FIRST_ROW] + MISSING_ROW
             if target < 0:
-                salt, own = plan[at, SALT], np.uint64(at)
-                for it in range(count):
-                    start, length = category(kinds[it], values[it], base, scratch_at, stable_at)
-                    if length < 0:
-                        step = places[at, it]
-                        return length, column, first + step, offsets[slot + step * stride]
-                    keys[own, it] = key_of(start, length, salt) if length else 0
-                for it in range(count):
-                    entry = table + ENTRY_BYTES * home_of(keys[own, it], entries)
-                    prefetch(entry)
-                    prefetch(entry + ENTRY_BYTES)
                 continue
-
-            low, high, centre, spread = (
-                scalings[at, LOW],
-                scalings[at, HIGH],
-                scalings[at, CENTRE],
-                scalings[at, SPREAD],
-            )
-            unusual = outside = missing = 0
-            for it in range(count):
-                real = reals[it] = plain_number(kinds[it], values[it])
-                unusual += not abs(real) < math.inf
-            for it in range(count if unusual else 0):
-                reals[it], fault = number(kinds[it], values[it], base)
-                if fault or (math.isinf(reals[it]) and not allow_infinity):
-                    step = places[at, it]
-                    return fault or INFINITE, column, first + step, offsets[slot + step * stride]
-            for it in range(count):
-                real = reals[it]
-                outside, missing = outside + ((real < low) | (real > high)), missing + (real != real)
-                scaled = squash(min(max(real, low), high), centre, spread)
-                reals[it] = scaled if real == real else real
+            missing, outside = _scale(reals, count, scalings, at)
             counts[column, MISSING] += missing
             counts[column, OUT_OF_RANGE] += outside
-            fill, to = scalings[at, FILL], np.uint64(target)
-            for step in range(size):
-                numbers[np.uint64(first + step), to] = fill
-            for it in range(count):
-                held = min(max(reals[it], -_LARGEST_SCALED), _LARGEST_SCALED)
-                numbers[np.uint64(first + places[at, it]), to] = held if reals[it] == reals[it] else fill
+            _write_numbers(reals, count, places, at, scalings[at, FILL], numbers, first, size, target)
             if plan[at, KNOTS] > 0:
-                for it in range(count):
-                    below[it] = 0
-                for knot in range(1, plan[at, KNOTS] - 1):  # a binary search's branches could not be foreseen
-                    edge = scalings[at, FIRST_KNOT + knot]
-                    for it in range(count):
-                        below[it] += edge <= reals[it]
-                for it in range(count):
-                    if reals[it] == reals[it]:
-                        knot = FIRST_KNOT + below[it]
-                        step = _step_between(reals[it], scalings[at, knot], scalings[at, knot + 1])
-                        ids[first + places[at, it], place] = (
-                            plan[at, FIRST_ROW] + 1 + below[it] * STEPS + step
-                        )
+                _write_steps(reals, count, places, at, plan, scalings, below, ids, first)
         for at in range(len(plan)):
             if plan[at, NUMBER] < 0:
-                to, first_row, buckets = np.uint64(plan[at, ID]), plan[at, FIRST_ROW], plan[at, BUCKETS]
-                missing = unknown = 0
-                for it in range(given[at]):
-                    found = value_row(table, entries, keys[at, it], buckets)
-                    ids[np.uint64(first + places[at, it]), to] = first_row + found
-                    missing, unknown = missing + (found == MISSING_ROW), unknown + (found == UNKNOWN_ROW)
+                missing, unknown = _look_up(keys, given[at], places, at, plan, table, entries, ids, first)
                 counts[plan[at, COLUMN], MISSING] += missing
                 counts[plan[at, COLUMN], UNKNOWN] += unknown
     _repeat_shared(layout, plan, batch_rows, ids, numbers, counts)
     return 0, 0, 0, 0
+
+
+# The passes. Each works on the first `count` values of line `at` of the plan. An index is made unsigned
+# where checking for a negative one would cost as much as the rest.
+
+
+@inlined
+def _gather(
+    arrays: tuple[int, int, int],
+    slot: int,
+    stride: int,
+    size: int,
+    places: Bytes,
+    at: int,
+    kinds: Integers,
+    values: Integers,
+) -> int:
+    """The number of rows that have a value, or `~row` for a row that has several."""
+    (offsets, tags, cells), count = arrays, 0
+    for step in range(size):
+        start, stop = (
+            word_at(offsets + 8 * (slot + step * stride)),
+            word_at(offsets + 8 * (slot + step * stride + 1)),
+        )
+        if stop - start > 1:
+            return ~step
+        cell = max(stop - 1, 0)  # an empty slot reads another's cell, which is then not counted
+        tag, to = byte_at(tags + cell), np.uint64(count)
+        places[at, to], kinds[to], values[to] = step, tag, word_at(cells + 8 * cell)
+        count += (stop - start) & (tag != _EMPTY)
+    return count
+
+
+@inlined
+def _hash(
+    kinds: Integers,
+    values: Integers,
+    count: int,
+    texts: tuple[int, int, int],
+    salt: int,
+    keys: Integers,
+    at: int,
+    table: int,
+    entries: int,
+) -> tuple[int, int]:
+    """A fault and the value that has it, or zeros."""
+    for it in range(count):
+        start, length = category(kinds[it], values[it], *texts)
+        if length < 0:
+            return length, it
+        keys[at, it] = key_of(start, length, salt) if length else 0
+    for it in range(count):
+        entry = table + ENTRY_BYTES * home_of(keys[at, it], entries)
+        prefetch(entry)
+        prefetch(entry + ENTRY_BYTES)
+    return 0, 0
+
+
+@inlined
+def _look_up(
+    keys: Integers,
+    count: int,
+    places: Bytes,
+    at: int,
+    plan: Integers,
+    table: int,
+    entries: int,
+    ids: Ids,
+    first: int,
+) -> tuple[int, int]:
+    """How many were empty text, and how many unknown."""
+    place, first_row, buckets = np.uint64(plan[at, ID]), plan[at, FIRST_ROW], plan[at, BUCKETS]
+    missing = unknown = 0
+    for it in range(count):
+        found = value_row(table, entries, keys[at, it], buckets)
+        ids[np.uint64(first + places[at, it]), place] = first_row + found
+        missing, unknown = missing + (found == MISSING_ROW), unknown + (found == UNKNOWN_ROW)
+    return missing, unknown
+
+
+@inlined
+def _read_numbers(
+    kinds: Integers, values: Integers, count: int, text: int, allow_infinity: bool, reals: Doubles
+) -> tuple[int, int]:
+    """A fault and the value that has it, or zeros."""
+    unusual = 0
+    for it in range(count):
+        real = reals[it] = plain_number(kinds[it], values[it])
+        unusual += not abs(real) < math.inf
+    for it in range(count if unusual else 0):
+        reals[it], fault = number(kinds[it], values[it], text)
+        if fault or (math.isinf(reals[it]) and not allow_infinity):
+            return fault or INFINITE, it
+    return 0, 0
+
+
+@inlined
+def _scale(reals: Doubles, count: int, scalings: Doubles, at: int) -> tuple[int, int]:
+    """How many were NaN, which they stay, and how many out of range."""
+    low, high, centre, spread = (
+        scalings[at, LOW],
+        scalings[at, HIGH],
+        scalings[at, CENTRE],
+        scalings[at, SPREAD],
+    )
+    missing = outside = 0
+    for it in range(count):
+        real = reals[it]
+        missing, outside = missing + (real != real), outside + ((real < low) | (real > high))
+        scaled = squash(min(max(real, low), high), centre, spread)
+        reals[it] = scaled if real == real else real
+    return missing, outside
+
+
+@inlined
+def _write_numbers(
+    reals: Doubles,
+    count: int,
+    places: Bytes,
+    at: int,
+    fill: float,
+    numbers: Singles,
+    first: int,
+    size: int,
+    target: int,
+) -> None:
+    for row in range(first, first + size):
+        numbers[np.uint64(row), np.uint64(target)] = fill
+    for it in range(count):
+        held = min(max(reals[it], -_LARGEST_SCALED), _LARGEST_SCALED)
+        numbers[np.uint64(first + places[at, it]), np.uint64(target)] = (
+            held if reals[it] == reals[it] else fill
+        )
+
+
+@inlined
+def _write_steps(
+    reals: Doubles,
+    count: int,
+    places: Bytes,
+    at: int,
+    plan: Integers,
+    scalings: Doubles,
+    below: Integers,
+    ids: Ids,
+    first: int,
+) -> None:
+    """Each number's place among the quantiles, as an id."""
+    for it in range(count):
+        below[it] = 0
+    for knot in range(1, plan[at, KNOTS] - 1):  # a binary search's branches could not be foreseen
+        edge = scalings[at, FIRST_KNOT + knot]
+        for it in range(count):
+            below[it] += edge <= reals[it]
+    for it in range(count):
+        if reals[it] == reals[it]:
+            knot = FIRST_KNOT + below[it]
+            step = below[it] * STEPS + _step_between(reals[it], scalings[at, knot], scalings[at, knot + 1])
+            ids[first + places[at, it], plan[at, ID]] = plan[at, FIRST_ROW] + 1 + step
 
 
 @inlined

@@ -94,7 +94,8 @@ class RequestReader:
         rows = common_length({name: len(it) if _is_list(it) else None for name, it in given.items()}, key)
         for start in range(0, rows, self.piece_rows):
             stop = min(start + self.piece_rows, rows)
-            piece = [it if it is ABSENT else _plain(it if stop - start == rows else it[start:stop]) for it in lists]
+            is_whole = stop - start == rows  # and so needs no copy
+            piece = [it if it is ABSENT else _plain(it if is_whole else it[start:stop]) for it in lists]
             yield self.pack(piece, context, start, stop - start)
 
     def values_of(self, named: Any, place: Place, unused: set[str]) -> Values:

@@ -107,7 +107,7 @@ class Embeddings:
 
 
 def _upstream(gradients: Tensor) -> Matrix:
-    return matrix_of(gradients if gradients.stride(1) == 1 else gradients.contiguous())
+    return matrix_of((gradients if gradients.stride(1) == 1 else gradients.contiguous()).cpu())
 
 
 def _aligned_zeros(size: int) -> Singles:
