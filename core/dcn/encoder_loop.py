@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from dcn import batch
-from dcn.batch import STRIDE, slot_of
+from dcn.batch import LENGTH_MASK, NORMAL, STRIDE, TEXT, slot_of
 from dcn.canonical import INFINITE, NOT_SINGLE, category, key_of, number, plain_number
 from dcn.compiled import (
     Bytes,
@@ -147,9 +147,9 @@ def _gather(
         if stop - start > 1:
             return ~step
         cell = max(stop - 1, 0)  # an empty slot reads another's cell, which is then not counted
-        tag, to = byte_at(tags + cell), np.uint64(count)
-        places[at, to], kinds[to], values[to] = step, tag, word_at(cells + 8 * cell)
-        count += (stop - start) & (tag != _EMPTY)
+        tag, value, to = byte_at(tags + cell), word_at(cells + 8 * cell), np.uint64(count)
+        places[at, to], kinds[to], values[to] = step, tag, value
+        count += (stop - start) & (tag != _EMPTY) & ((tag != TEXT) | (value & LENGTH_MASK != 0))
     return count
 
 
@@ -208,7 +208,7 @@ def _read_numbers(
     unusual = 0
     for it in range(count):
         real = reals[it] = plain_number(kinds[it], values[it])
-        unusual += not abs(real) < math.inf
+        unusual += (kinds[it] == TEXT) | (kinds[it] == NORMAL) | (abs(real) == math.inf)
     for it in range(count if unusual else 0):
         reals[it], fault = number(kinds[it], values[it], text)
         if fault or (math.isinf(reals[it]) and not allow_infinity):

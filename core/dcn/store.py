@@ -33,7 +33,7 @@ NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, VALUES_FILE})
 _LOCK_FILE = ".lock"
 _LAST_FILE = ".last-version"  # so that a deleted version's number is not given to another model
 _SCRATCH = ".draft-"
-_STRETCH_BYTES, _PAUSE_SECONDS = 1 << 18, 0.0003
+_STRETCH_BYTES, _PAUSE_SECONDS = 1 << 17, 0.0005
 
 
 def number_of(version: Path) -> int | None:

@@ -9,7 +9,17 @@ from collections.abc import Iterator
 import numpy as np
 
 from dcn.batch import BOOL, FLOAT, INT, LENGTH_BITS, SINGLE, TEXT, UINT, Batch
-from dcn.compiled import Bytes, Integers, address_of, byte_at, compiled, inlined, word_at
+from dcn.compiled import (
+    Bytes,
+    Integers,
+    address_of,
+    byte_at,
+    compiled,
+    half_word_at,
+    inlined,
+    set_word,
+    word_at,
+)
 from dcn.requests import BadRequest, RequestReader
 
 _HALF, _BRAIN = 100, 101  # beside the tags of cells
@@ -69,6 +79,20 @@ def _half(bits: int) -> float:
     return -size if bits >> 15 else size
 
 
+@inlined
+def _read_texts(base: int, at: int, end: int, cells: int, count: int) -> int:
+    """Where the texts end, which is past `end` if they do not fit."""
+    for cell in range(count):
+        if at + 4 > end:
+            return end + 1
+        length = half_word_at(base + at)
+        if length >> LENGTH_BITS:
+            return end + 1
+        set_word(cells + 8 * cell, ((at + 4) << LENGTH_BITS) | length)
+        at += 4 + length
+    return at
+
+
 @compiled
 def _read(
     body: Bytes,
@@ -96,24 +120,21 @@ def _read(
             offsets[slot + row + 1] = cell + (row + 1) * width
         first, slot, cell = cell, slot + slots, cell + slots * width
         tags[first:cell] = SINGLE if tag >= _HALF else tag
-        for place in range(first, cell):
-            if at + size > end:
-                return int(column)
-            bits, at = _little_endian(base + at, size, limit), at + size
-            if tag == TEXT:
-                if at + bits > end or bits >> LENGTH_BITS:
-                    return int(column)
-                values[place], at = (at << LENGTH_BITS) | bits, at + bits
-            elif tag in (SINGLE, _BRAIN):
-                word[0] = bits << 16 if tag == _BRAIN else bits
-                reals[place] = single[0]
-            elif tag == INT:
-                values[place] = (bits << (64 - 8 * size)) >> (64 - 8 * size)
-            elif tag == _HALF:
-                reals[place] = _half(bits)
-            else:
-                values[place] = bits != 0 if tag == BOOL else bits
-        if (shared or is_last) and at != end:
+        if tag == TEXT:
+            at = _read_texts(base, at, end, address_of(values) + 8 * first, cell - first)
+        else:
+            for place in range(first, cell):
+                bits, at = _little_endian(base + at, size, limit), at + size
+                if tag == SINGLE or tag == _BRAIN:
+                    word[0] = bits << 16 if tag == _BRAIN else bits
+                    reals[place] = single[0]
+                elif tag == INT:
+                    values[place] = (bits << (64 - 8 * size)) >> (64 - 8 * size)
+                elif tag == _HALF:
+                    reals[place] = _half(bits)
+                else:
+                    values[place] = bits != 0 if tag == BOOL else bits
+        if at > end or ((shared or is_last) and at != end):
             return int(column)
         if not shared:
             tensors[index, AT] = at
