@@ -38,17 +38,17 @@ class Encoder:
         fills: Sequence[float] | None = None,
     ) -> None:
         self._features, self._index = features, index
-        self._chosen = list(range(len(features)) if chosen is None else chosen)
-        self._chosen_set = frozenset(self._chosen)
+        chosen = range(len(features)) if chosen is None else chosen
+        self._chosen = frozenset(chosen)
         fields = [field for field in fields_of(features) if field.feature in self._chosen]
         singles = [field for field in fields if not field.is_list]
-        numeric = [column for column in self._chosen if features[column].kind == "numeric"]
+        numeric = [column for column in chosen if features[column].kind == "numeric"]
         self._widths = len(singles), len(numeric)
-        self._categorical = [column for column in self._chosen if features[column].kind == "categorical"]
+        self._categorical = [column for column in chosen if features[column].kind == "categorical"]
         self._lists = [(field, features[field.feature].salt) for field in fields if field.is_list]
         # Each feature's first single field: its place among the ids, and its first row.
         places = {field.feature: (at, field.first_row) for at, field in reversed(list(enumerate(singles)))}
-        self._times = [(at, *places[at]) for at in self._chosen if features[at].kind == "timestamp"]
+        self._times = [(at, *places[at]) for at in chosen if features[at].kind == "timestamp"]
 
         planned = self._categorical + numeric
         scalings = [features[column].scaling for column in planned]
@@ -68,7 +68,7 @@ class Encoder:
 
     def varies(self, batch: Batch) -> bool:
         """False if every chosen feature came in the context, or not at all."""
-        return not self._chosen_set.isdisjoint(batch.layout[:, STRIDE].nonzero()[0].tolist())
+        return not self._chosen.isdisjoint(batch.layout[:, STRIDE].nonzero()[0].tolist())
 
     def encode(self, batch: Batch, counts: Integers | None = None, rows: int | None = None) -> Encoded:
         """Encode the first `rows` rows, or all, and write each chosen feature's line of `counts`.
@@ -97,9 +97,10 @@ class Encoder:
             values.settle(batch, fault, column, row, cell, self._categorical_in(batch))
         for column, place, first_row in self._times:
             counts[column] = self._encode_time(batch, column, first_row, ids[:, place : place + 2]), 0, 0
-        lists = []
-        for field, salt in self._lists:
-            lists.append(self._encode_list(batch, field.feature, field.first_row, salt, rows, counts))
+        lists = [
+            self._encode_list(batch, field.feature, field.first_row, salt, rows, counts)
+            for field, salt in self._lists
+        ]
         return Encoded(ids, numbers, lists)
 
     def _categorical_in(self, batch: Batch) -> list[int]:

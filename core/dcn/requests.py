@@ -14,8 +14,8 @@ from dcn.packing import ABSENT
 
 MAX_CANDIDATES = 10_000
 PIECE_VALUES = 1 << 16  # in one batch: enough to hide its fixed cost, and few enough to stay in the cache
-# Among batches: a point at which a server may turn to other requests.
 _NO_WORDS, _NO_BYTES = np.zeros(0, np.int64), np.frombuffer(b"", np.uint8)
+# Among batches: a point at which a server may turn to other requests.
 PAUSE = Batch([], 0, _NO_WORDS.reshape(0, 3), _NO_WORDS, _NO_BYTES, _NO_WORDS, _NO_BYTES)
 
 Place = tuple[str | int, ...]

@@ -1,5 +1,6 @@
 """Arrow arrays, and pandas, Polars and Arrow tables, as batches."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -152,9 +153,9 @@ def _sources_of(table: Any, names: Sequence[str]) -> tuple[int, dict[str, Source
                 f"not {type(table).__name__}"
             ) from None
         pairs = list(zip(table.column_names, map(_arrow_source, table.columns), strict=True))
-    given = [name for name, _ in pairs]
-    for name in names if len(set(given)) < len(given) else ():
-        if given.count(name) > 1:
+    counts = Counter(name for name, _ in pairs)
+    for name in names:
+        if counts[name] > 1:
             raise DataError(f"the table has two columns named {name!r}")
     return len(table), dict(pairs)
 

@@ -117,6 +117,12 @@ def _masked(lanes: Lanes, mask: Matrix, row: int, column: int) -> Lanes:
 
 
 @inlined
+def _passed_back(normed: Lanes, upstream: Matrix, mask: Matrix, row: int, column: int) -> Lanes:
+    """The gradient that gets through the dropout and the ReLU."""
+    return where_positive(normed, _masked(read(upstream, row, column), mask, row, column))
+
+
+@inlined
 def _norm_at(figures: Singles, column: int) -> tuple[Lanes, Lanes, Lanes]:
     return read(figures, _MEAN, column), read(figures, _GAIN, column), read(figures, _BIAS, column)
 
@@ -165,8 +171,7 @@ def _sum_gradients(
                 fetch(inputs, row + AHEAD, column)
                 fetch(upstream, row + AHEAD, column)
                 centred = read(inputs, row, column) - mean
-                given = _masked(read(upstream, row, column), mask, row, column)
-                passed = where_positive(centred * gain + bias, given)
+                passed = _passed_back(centred * gain + bias, upstream, mask, row, column)
                 plain, products = plain + passed, products + passed * centred
             write(own, 0, column, plain)
             write(own, 1, column, products)
@@ -184,6 +189,5 @@ def _pass_back(
             offset, slope = read(figures, _OFFSET, column), read(figures, _SLOPE, column)
             for row in range(start, min(start + _ROWS_AT_ONCE, stop)):
                 centred = read(inputs, row, column) - mean
-                given = _masked(read(upstream, row, column), mask, row, column)
-                passed = where_positive(centred * gain + bias, given)
+                passed = _passed_back(centred * gain + bias, upstream, mask, row, column)
                 write(inputs, row, column, (passed - offset - centred * slope) * gain)
