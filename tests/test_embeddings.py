@@ -47,7 +47,9 @@ def test_skipped_steps_are_made_up_exactly(prior, width):
         dense *= np.exp(-shrink)
         dense[touched] -= gradients * (-np.expm1(-rate * prior) / prior if prior else rate)
         average += -np.expm1(-clock.forgetting) * (dense - average)
-    sparse.catch_up_all(weights, state, 199, CLOCK.forgetting)
+    doubled = np.empty((rows, width), np.float32)
+    sparse.catch_up_all(weights, state, 199, CLOCK.forgetting, 2.0, doubled)
+    np.testing.assert_array_equal(doubled, 2 * weights[:, 1])
     assert np.abs(average).max() > 1e-5
     np.testing.assert_allclose(weights[:, 0], dense, atol=1e-4 * np.abs(dense).max(), rtol=2e-3)
     np.testing.assert_allclose(weights[:, 1], average, atol=1e-4 * np.abs(dense).max(), rtol=2e-3)

@@ -26,6 +26,7 @@ class Cache:
         self._random = np.random.default_rng(seed)
         self._waiting: list[list[NDArray[Any]]] = []
         self._waiting_values = self._arrays_a_block = 0
+        self._only: Block | None = None  # a lone bucket is read once, not in every epoch
 
     def add(self, block: Block) -> None:
         self._waiting.append(block.arrays())
@@ -39,7 +40,7 @@ class Cache:
         if not self._waiting:
             return
         block = Block.join(self._waiting)
-        self._waiting, self._waiting_values = [], 0
+        self._waiting, self._waiting_values, self._only = [], 0, None
         order = self._random.permutation(len(block))
         ends = offsets_of(self._random.multinomial(len(block), [1 / len(self._paths)] * len(self._paths)))
         for path, start, stop in zip(self._paths, ends, ends[1:], strict=False):
@@ -48,11 +49,15 @@ class Cache:
                     np.save(file, array)
 
     def _read(self, path: Path) -> Block:
+        if self._only is not None:
+            return self._only
         arrays, size, step = [], path.stat().st_size, self._arrays_a_block
         with path.open("rb") as file:
             while file.tell() < size:
                 arrays.append(np.load(file))
-        return Block.join([arrays[at : at + step] for at in range(0, len(arrays), step)])
+        bucket = Block.join([arrays[at : at + step] for at in range(0, len(arrays), step)])
+        self._only = bucket if len(self._paths) == 1 else None
+        return bucket
 
     def blocks(self, size: int = 8192) -> Iterator[Block]:
         """Every row, in an order that is random but the same each time."""

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 from numpy.typing import NDArray
 
-from dcn.compiled import emit_call, emit_prefetch
+from dcn.compiled import Singles, address_of, emit_call, emit_prefetch, inlined
 
 LANES = 16
 AHEAD = 16  # rows that are asked for before they are needed
@@ -24,7 +24,7 @@ Lanes = Any  # has `+`, `-` and `*`, with other lanes or with a number
 Matrix = NDArray[Any]  # of float32 or bfloat16
 
 _INDEX = ir.IntType(32)
-_FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INDEX, LANES)
+FLOATS, _WORDS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INDEX, LANES)
 _HALVES = ir.VectorType(ir.IntType(16), LANES)
 
 
@@ -33,22 +33,30 @@ def matrix_of(tensor: torch.Tensor) -> Matrix:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
+@inlined
+def aligned(floats: Singles) -> Singles:
+    """All but `LANES` of them, from the start of a cache line."""
+    return floats[-address_of(floats) // 4 % LANES :][: len(floats) - LANES]
+
+
 class _LanesType(numba.types.Type):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__("Lanes")
 
 
-_LANES = _LanesType()
-register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+LANES_TYPE = _LanesType()
+register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
-def _repeated(builder: Any, value: Any) -> Any:
+def repeated(builder: Any, value: Any) -> Any:
     vector = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INDEX(0))
     return builder.shuffle_vector(vector, vector, _WORDS(None))
 
 
 def _as_lanes(context: Any, builder: Any, value: Any, kind: Any) -> Any:
-    return value if kind == _LANES else _repeated(builder, context.cast(builder, value, kind, numba.float32))
+    return (
+        value if kind == LANES_TYPE else repeated(builder, context.cast(builder, value, kind, numba.float32))
+    )
 
 
 def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[Any, Any, Any, Any]:
@@ -56,14 +64,14 @@ def _place(context: Any, builder: Any, signature: Any, arguments: Any) -> tuple[
     kind = signature.args[0]
     matrix = context.make_array(kind)(context, builder, arguments[0])
     row, column = (context.cast(builder, arguments[at], signature.args[at], numba.intp) for at in (1, 2))
-    stored = _HALVES if kind.dtype == numba.uint16 else _FLOATS
+    stored = _HALVES if kind.dtype == numba.uint16 else FLOATS
     size = row.type(kind.dtype.bitwidth // 8)
     offset = builder.add(
         builder.mul(row, builder.extract_value(matrix.strides, 0)), builder.mul(column, size)
     )
     address = cgutils.pointer_add(builder, matrix.data, offset, stored.as_pointer())
     left = builder.trunc(builder.sub(builder.extract_value(matrix.shape, 1), column), _INDEX)
-    within = builder.icmp_signed("<", _WORDS(list(range(LANES))), _repeated(builder, left))
+    within = builder.icmp_signed("<", _WORDS(list(range(LANES))), repeated(builder, left))
     return stored, address, builder.icmp_signed(">=", left, _INDEX(LANES)), within
 
 
@@ -83,21 +91,25 @@ def _read(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
                 builder.store(
                     emit_call(builder, name, stored, address, _INDEX(2), within, stored(None)), slot
                 )
-        if stored == _FLOATS:
+        if stored == FLOATS:
             return builder.load(slot)
-        return builder.bitcast(builder.shl(builder.zext(builder.load(slot), _WORDS), _WORDS(16)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.zext(builder.load(slot), _WORDS), _WORDS(16)), FLOATS)
 
-    return _LANES(matrix, row, column), emit
+    return LANES_TYPE(matrix, row, column), emit
+
+
+def _rounded(builder: Any, lanes: Any) -> Any:
+    """The bits of the nearest bfloat16. A tie goes to the even one."""
+    bits = builder.bitcast(lanes, _WORDS)
+    odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
+    return builder.lshr(builder.add(builder.add(bits, odd), _WORDS(0x7FFF)), _WORDS(16))
 
 
 def _write(typing_context: Any, matrix: Any, row: Any, column: Any, lanes: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         (stored, address, whole, within), value = _place(context, builder, signature, arguments), arguments[3]
-        if stored == _HALVES:  # to the nearest, and a tie to the even one
-            bits = builder.bitcast(value, _WORDS)
-            odd = builder.and_(builder.lshr(bits, _WORDS(16)), _WORDS(1))
-            bits = builder.add(builder.add(bits, odd), _WORDS(0x7FFF))
-            value = builder.trunc(builder.lshr(bits, _WORDS(16)), _HALVES)
+        if stored == _HALVES:
+            value = builder.trunc(_rounded(builder, value), _HALVES)
         with builder.if_else(whole, likely=True) as (plainly, masked):
             with plainly:
                 builder.store(value, address, align=2)
@@ -119,7 +131,7 @@ def _fetch(typing_context: Any, matrix: Any, row: Any, column: Any) -> Any:
 
 def _elementwise(emit: Callable[..., Any]) -> Any:
     def typed(typing_context: Any, left: Any, right: Any) -> Any:
-        return _LANES(left, right), lambda context, builder, signature, arguments: emit(
+        return LANES_TYPE(left, right), lambda context, builder, signature, arguments: emit(
             builder, *(_as_lanes(context, builder, *it) for it in zip(arguments, signature.args, strict=True))
         )
 
@@ -129,7 +141,7 @@ def _elementwise(emit: Callable[..., Any]) -> Any:
 def _define(instruction: str, *operators: Any) -> None:
     apply = _elementwise(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
     for symbol in operators:
-        overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if _LANES in (a, b) else None)
+        overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if LANES_TYPE in (a, b) else None)
 
 
 _define("fadd", operator.add, operator.iadd)
@@ -138,7 +150,7 @@ _define("fmul", operator.mul, operator.imul)
 
 
 def _zeros(typing_context: Any) -> Any:
-    return _LANES(), lambda *_: _FLOATS(None)
+    return LANES_TYPE(), lambda *_: FLOATS(None)
 
 
 def _total(typing_context: Any, lanes: Any) -> Any:
@@ -161,6 +173,22 @@ total: Callable[[Lanes], float] = intrinsic(_total)
 # The second, or zero where the first is not above zero. As in a ReLU, NaN passes.
 where_positive: Callable[[Lanes, Lanes], Lanes] = _elementwise(
     lambda builder, gate, value: builder.select(
-        builder.fcmp_unordered(">", gate, _FLOATS(None)), value, _FLOATS(None)
+        builder.fcmp_unordered(">", gate, FLOATS(None)), value, FLOATS(None)
     )
 )
+# Two bfloat16 in the place of each float32.
+paired: Callable[[Lanes, Lanes], Lanes] = _elementwise(
+    lambda builder, first, second: builder.bitcast(
+        builder.or_(_rounded(builder, first), builder.shl(_rounded(builder, second), _WORDS(16))), FLOATS
+    )
+)
+
+
+def _where_nan(typing_context: Any, tested: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_unordered("uno", arguments[0], arguments[0]), *arguments[1:])
+
+    return LANES_TYPE(tested, then, otherwise), emit
+
+
+where_nan: Callable[[Lanes, Lanes, Lanes], Lanes] = intrinsic(_where_nan)

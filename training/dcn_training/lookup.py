@@ -6,11 +6,10 @@ import numpy as np
 
 from dcn.compiled import Bytes, Ids, Integers, Singles, address_of, compiled, inlined, prefetch, vectorised
 from dcn.features import FIRST_VALUE_ROW, MISSING_ROW, STEPS, UNKNOWN_ROW
+from dcn_training.hiding import AS_MISSING, KEEP
 from dcn_training.lanes import AHEAD, LANES, Matrix, fetch, read, write, zeros
 from dcn_training.sparse import Clock, catch_up, distinct
 from dcn_training.statistics import STATISTICS, describe
-
-KEEP, AS_MISSING, AS_UNKNOWN = range(3)  # what training may do to a value
 
 
 class Learner(NamedTuple):
@@ -20,9 +19,13 @@ class Learner(NamedTuple):
     state: Singles
     base: Singles
     tallies: Singles
+    feature: int
+    source: int  # the field's place among those of single ids, or among those of lists
     first_row: int
     first_column: int
+    is_list: bool
     stepped: bool
+    frozen: bool
 
 
 class Examples(NamedTuple):
@@ -93,7 +96,7 @@ def _rows_of(
     ids: Ids, offsets: Integers, first_row: int, stepped: bool, swaps: Bytes
 ) -> tuple[Ids, Singles, Ids]:
     """Each example's vector as a weighted sum of table rows: rows, shares, and where each example ends."""
-    size = len(ids) * (2 if stepped else 1)
+    size = (offsets[-1] - offsets[0]) * (2 if stepped else 1)
     rows, shares, ends = (
         np.empty(size, np.int32),
         np.empty(size, np.float32),

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim.adam import adam
 
-from dcn.compiled import Bytes, Singles
-from dcn_training import lookup, sparse
+from dcn.compiled import Singles
+from dcn_training import sparse
 from dcn_training.blocks import Block
 from dcn_training.embeddings import Embeddings
+from dcn_training.hiding import draw_swaps, hide_numbers, stack_in_place
 from dcn_training.ranks import Ranks
 from dcn_training.recipe import UNKNOWN_SHARE, Recipe
 from dcn_training.weights import Model
@@ -42,7 +43,9 @@ class Optimiser:
         self._model, self._recipe, self._ranks = model, recipe, ranks
         self._network = copy.deepcopy(model.network).to(recipe.device).train()
         self._norms = [layer for layer in self._network.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
-        self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm)
+        self._embeddings = Embeddings(
+            model.tables, model.click_rate, recipe.warm, spare=len(model.network.fill)
+        )
         self._parameters = sorted(self._network.parameters(), key=lambda parameter: parameter.ndim < 2)
         self._weights = self._flatten()
         self._gradients = torch.zeros(sum(map(torch.numel, self._parameters)), device=recipe.device)
@@ -55,12 +58,9 @@ class Optimiser:
         self._forgetting = 1.0
 
         features = model.schema.features
-        self._numeric = [at for at, feature in enumerate(features) if feature.kind == "numeric"]
-        # Every feature needs a fitted meaning for missing and for unknown, even if the log has neither.
-        missing = np.array([[recipe.missing_share(feature)] for feature in features])
-        unknown = np.array([[UNKNOWN_SHARE * feature.has_vocabulary] for feature in features])
-        shares = np.array([missing, missing + unknown])
-        self._missing_shares, self._swap_shares = (shares * 2**16).astype(np.uint16)  # as the draws are
+        self._numeric = np.flatnonzero([feature.kind == "numeric" for feature in features])
+        self._missing = np.array([recipe.missing_share(feature) for feature in features], np.float32)
+        self._unknown = np.array([UNKNOWN_SHARE * feature.has_vocabulary for feature in features], np.float32)
 
     def _flatten(self) -> Tensor:
         """Move the parameters, then batch norm's statistics, into one tensor, so each update is one call."""
@@ -79,32 +79,19 @@ class Optimiser:
             self._step, recipe.embedding_rate, recipe.prior, recipe.memory_steps, self._forgetting
         )
 
-    def _swaps(self, rows: int, random: np.random.Generator) -> Bytes:
-        size = len(self._swap_shares) * rows
-        draws = random.bit_generator.random_raw(size // 4 + 1).view(np.uint16)[:size].reshape(-1, rows)
-        swapped, missing = (
-            (draws < self._swap_shares).view(np.uint8),
-            (draws < self._missing_shares).view(np.uint8),
-        )
-        swaps: Bytes = swapped * np.uint8(lookup.AS_UNKNOWN) - missing  # AS_MISSING is one less
-        return swaps
-
     def step(self, block: Block, random: np.random.Generator) -> float:
         """Learn from one batch, and return its loss."""
         self._step += 1
-        recipe, clock, swaps = self._recipe, self._clock(), self._swaps(len(block), random)
-        looked_up = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock, recipe.dtype)
-        embedded = looked_up.to(recipe.device).requires_grad_()
-        numbers = block.encoded.numbers.copy()
-        hidden, rows = np.divmod(np.flatnonzero(swaps[self._numeric] == lookup.AS_MISSING), len(block))
-        numbers[rows, hidden] = np.nan
-        numbers_in, labels, weights = (
-            torch.from_numpy(array).to(recipe.device) for array in (numbers, block.labels, block.weights)
-        )
+        recipe, clock, numbers = self._recipe, self._clock(), block.encoded.numbers.copy()
+        swaps = draw_swaps(self._missing, self._unknown, len(block), int(random.integers(2**62)))
+        hide_numbers(numbers, self._numeric, swaps)
+        embedded = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock, recipe.dtype)
+        x0 = stack_in_place(embedded.requires_grad_(), numbers, self._network.fill).to(recipe.device)
+        labels, weights = (torch.from_numpy(it).to(recipe.device) for it in (block.labels, block.weights))
         for norm in self._norms:  # the first batches replace the starting guess, which short runs would keep
             norm.momentum = max(0.1, 1 / self._step)
         with recipe.autocast():
-            logits = self._network(embedded, numbers_in)
+            logits = self._network.logits(x0)
         loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
         upstream, *gradients = torch.autograd.grad(loss / self._ranks.size, [embedded, *self._parameters])
         if self._ranks.size == 1:

@@ -96,10 +96,17 @@ def catch_up(weights: Singles, state: Singles, touched: Ids, step: int, forgetti
 
 
 @compiled
-def catch_up_all(weights: Singles, state: Singles, step: int, forgetting: float) -> None:
+def catch_up_all(
+    weights: Singles, state: Singles, step: int, forgetting: float, scale: float, scaled: Singles
+) -> None:
+    """Also write `scale` times each row's average, while the row is in the cache."""
+    averages = weights[:, 1]
     for first in range(0, len(state), _CHUNK):
         rows = np.arange(first, min(first + _CHUNK, len(state)), dtype=np.int32)
         catch_up(weights, state, rows, step, forgetting)
+        for row in range(first, first + len(rows)):
+            for column in range(0, weights.shape[2], LANES):
+                write(scaled, row, column, read(averages, row, column) * scale)
 
 
 @vectorised

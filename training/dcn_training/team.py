@@ -14,7 +14,7 @@ from llvmlite import binding, ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dcn.compiled import emit_call
+from dcn.compiled import Integers, address_of, emit_call, inlined
 
 Result = TypeVar("Result")
 
@@ -23,6 +23,7 @@ _RUNTIME = ctypes.CDLL(torch._C.__file__)  # looked up through PyTorch, OpenMP i
 _FUNCTIONS = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 _HAS_OPENMP = all(hasattr(_RUNTIME, name) for name in _FUNCTIONS)
 _VALUES_A_THREAD = 1 << 15  # less work is done before another thread has begun
+_WAITING, _TAKEN, DONE = range(3)  # the states of a job
 _INT = ir.IntType(32)
 
 for _name in _FUNCTIONS:  # without OpenMP there is one thread, so they are linked but never called
@@ -52,6 +53,47 @@ def each(threads: int, work: Callable[..., Result], *columns: Iterable[Any]) -> 
     if errors:
         raise errors[0]
     return [results[at] for at in range(len(results))]
+
+
+@inlined
+def span(share: int, shares: int, count: int) -> tuple[int, int]:
+    """Where one of several equal shares of so many things starts and stops."""
+    return count * share // shares, count * (share + 1) // shares
+
+
+def _take(typing_context: Any, address: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        word = ir.IntType(64)
+        state = builder.inttoptr(arguments[0], word.as_pointer())
+        return builder.extract_value(builder.cmpxchg(state, word(_WAITING), word(_TAKEN), "monotonic"), 1)
+
+    return numba.boolean(numba.int64), emit
+
+
+_took: Callable[[int], bool] = intrinsic(_take)
+
+
+@inlined
+def next_job(states: Integers, share: int, shares: int) -> int:
+    """A job for a thread, or -1. The states start as zeros, and the thread marks each job `DONE`.
+
+    It takes its own share first, which is then still in its cache from the last time, and then helps
+    its neighbour from the far end.
+    """
+    first, stop = span(share, shares, len(states))
+    for turn in range(first, first + len(states)):
+        job = turn if turn < stop else (first - 1 - (turn - stop)) % len(states)
+        if states[job] == _WAITING and _took(address_of(states) + 8 * job):
+            return job
+    return -1
+
+
+@inlined
+def check_done(states: Integers) -> None:
+    """A thread cannot raise, but it ends when it finds no memory."""
+    for state in states:
+        if state != DONE:
+            raise MemoryError
 
 
 def in_shares(loop: Any) -> Callable[[int, tuple[Any, ...]], None]:
