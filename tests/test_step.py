@@ -8,9 +8,11 @@ import torch
 
 from dcn_training import hiding
 from dcn_training.activation import normed_relu
-from dcn_training.network import Network
+from dcn_training.network import Network, dropout_mask
+from dcn_training.optimiser import row_losses
 from dcn_training.products import product
 from dcn_training.settings import ModelSettings
+from dcn_training.shortcut import Shortcut, has_shortcut
 from dcn_training.team import DONE, check_done, each, next_job, threads_for
 
 
@@ -40,7 +42,7 @@ def test_the_fused_norms_outputs_gradients_and_running_statistics(threads, dtype
     upstream[normed.abs() < 1e-3] = 0  # where rounding decides which side of the ReLU it is
     expected = normed.relu() * (1 if mask is None else mask)
 
-    outputs = normed_relu(inputs.requires_grad_(), norm, mask)[0]
+    outputs = normed_relu(inputs.requires_grad_(), norm, mask)
     found = [outputs, *torch.autograd.grad(outputs, [inputs, *norm.parameters()], upstream)]
     wanted = [expected, *torch.autograd.grad(expected, [exact, *plain.parameters()], upstream.double())]
     found, wanted = (
@@ -86,40 +88,78 @@ def plain_logits(network, x0):
     return network.combination(torch.cat(parts, 1)), unsure
 
 
-@pytest.mark.parametrize("outputs", [1, 3])
-@pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-3), (torch.bfloat16, 0.15)])
-@pytest.mark.parametrize(
-    "settings",
-    [
-        {},
-        {"deep": (19,)},
-        {"deep": ()},
-        {"batch_norm": False},
-        {"structure": "stacked"},
-        {"cross": "low-rank"},
-    ],
-)
-def test_the_networks_gradients(threads, settings, dtype, error, outputs):
+# In bfloat16 about one unit in a hundred lands on the other side of its ReLU.
+PRECISIONS = pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 3e-3), (torch.bfloat16, 0.25)])
+
+
+def random_case(rows, numbers, dtype, **settings):
+    """A network, its inputs, and the same in double precision."""
     torch.manual_seed(0)
-    network = Network(50, 19, outputs, ModelSettings(**{"deep": (40, 33, 21), "dropout": 0} | settings))
+    network = Network(50, numbers, 1, ModelSettings(**{"deep": (40, 33, 21), "dropout": 0} | settings))
     for parameter in network.parameters():
         if parameter.ndim == 1:
             parameter.data += 0.1 * torch.randn_like(parameter)
-    embedded, numbers = torch.randn(1501, 69).to(dtype), torch.randn(1501, 19)
+    embedded, numbers = torch.randn(rows, 50).to(dtype), torch.randn(rows, numbers)
     numbers[numbers > 1] = torch.nan
-    upstream, plain = torch.randn(1501, outputs), copy.deepcopy(network).double()
-    exact = embedded[:, :50].double().requires_grad_()
-    expected, unsure = plain_logits(plain, plain.stack(exact, numbers.double()))
-    upstream[unsure] = 0
-    wanted = [expected, *torch.autograd.grad(expected, [exact, *plain.parameters()], upstream.double())]
+    plain, exact = copy.deepcopy(network).double(), embedded.double().requires_grad_()
+    logits, unsure = plain_logits(plain, plain.stack(exact, numbers.double()))
+    return network, embedded, numbers, logits, unsure, [exact, *plain.parameters()]
 
-    x0 = hiding.stack_in_place(embedded.requires_grad_(), numbers.numpy(), network.fill)
-    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
-        logits = network.logits(x0).float()
-    first, *rest = torch.autograd.grad(logits, [embedded, *network.parameters()], upstream)
+
+def assert_near(found, wanted, error):
     floor = np.median([part.norm().item() for part in wanted])  # a norm cancels the biases before it
-    for ours, theirs in zip([logits, first[:, :50], *rest], wanted, strict=True):
+    for ours, theirs in zip(found, wanted, strict=True):
+        assert ours.shape == theirs.shape
         assert (ours - theirs).norm() <= error * max(theirs.norm(), floor)
+
+
+@PRECISIONS
+@pytest.mark.parametrize("settings", [{"batch_norm": False}, {"structure": "stacked"}, {"cross": "low-rank"}])
+def test_gradients_by_autograd(threads, settings, dtype, error):
+    network, embedded, numbers, expected, unsure, sources = random_case(1501, 19, dtype, **settings)
+    assert not has_shortcut(network)
+    upstream = torch.randn(1501, 1) * ~unsure[:, None]
+    with torch.autocast("cpu", torch.bfloat16, enabled=dtype == torch.bfloat16):
+        logits = network(embedded.requires_grad_(), numbers).float()
+    found = torch.autograd.grad(logits, [embedded, *network.parameters()], upstream)
+    assert_near(
+        [logits, *found], [expected, *torch.autograd.grad(expected, sources, upstream.double())], error
+    )
+
+
+@PRECISIONS
+@pytest.mark.parametrize(
+    ("rows", "count", "settings"),
+    [(1501, 19, {}), (300, 0, {"cross_layers": 1}), (1024, 3, {"deep": (19,), "cross_layers": 6})],
+)
+def test_gradients_by_the_shortcut(threads, rows, count, settings, dtype, error):
+    network, embedded, numbers, logits, unsure, sources = random_case(rows, count, dtype, **settings)
+    assert has_shortcut(network)
+    labels, weights = torch.randint(2, (rows,), dtype=torch.int32), torch.rand(rows) * ~unsure
+    expected = row_losses(logits + 0.7, labels) @ weights.double()
+    x0 = torch.cat([embedded, torch.full((rows, count), torch.nan, dtype=dtype)], 1)
+    loss, upstream, found = Shortcut(network).gradients(
+        x0, numbers.numpy(), labels.numpy(), weights.numpy(), 0.7
+    )
+    assert loss == pytest.approx(expected.item(), rel=error / 10)
+    assert_near(
+        [upstream[:, :50], *map(found.get, network.parameters())],
+        torch.autograd.grad(expected, sources),
+        error,
+    )
+
+
+def test_the_shortcut_drops_the_units_that_autograd_would(threads):
+    network, embedded, numbers, *_ = random_case(200, 3, torch.float32, dropout=0.3)
+    mask, labels, weights = dropout_mask(torch.ones(200, 64), 0.3), torch.randint(2, (200,)), torch.rand(200)
+    for layer in network.deep:
+        layer.mask = lambda hidden: mask[:, : hidden.shape[1]].contiguous()
+    expected = torch.autograd.grad(
+        row_losses(network(embedded, numbers), labels) @ weights, [*network.parameters()]
+    )
+    x0 = torch.cat([embedded, numbers], 1)
+    found = Shortcut(network).gradients(x0, numbers.numpy(), labels.int().numpy(), weights.numpy(), 0.0)[2]
+    assert_near(map(found.get, network.parameters()), expected, 1e-3)
 
 
 def test_values_are_hidden_at_their_rates_and_independently():

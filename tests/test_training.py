@@ -71,7 +71,7 @@ def test_numbers_of_any_size_are_learned(tmp_path, numeric, offset, unit):
     assert 0 < extremes[0] < extremes[1] < 1
 
 
-def colour_scores(tmp_path, rows, valid=(), **training):
+def colour_scores(tmp_path, rows, **training):
     """Of the default network, where only blue is clicked. A small one is erratic on so few steps."""
     columns = {"colour": ["red", "blue"] * 72, "click": [0, 1] * 72}
     settings = Settings.parse(
@@ -80,7 +80,6 @@ def colour_scores(tmp_path, rows, valid=(), **training):
     train(
         save(tmp_path / "log.parquet", columns, slice(rows)),
         out=tmp_path / "m",
-        valid=valid,
         settings=settings,
     )
     return scores(tmp_path / "m", [{"colour": "red"}, {"colour": "blue"}])
@@ -90,13 +89,6 @@ def colour_scores(tmp_path, rows, valid=(), **training):
 def test_any_number_of_rows_trains(tmp_path, rows):
     red, blue = colour_scores(tmp_path, rows, batch_size=128, patience=30)
     assert blue - red > (0.5 if rows > 4 else 0.05)
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_validation_rows_of_one_label_do_not_choose_an_untrained_epoch(tmp_path, seed):
-    valid = save(tmp_path / "valid.parquet", {"colour": ["blue"] * 2, "click": [0] * 2})
-    red, blue = colour_scores(tmp_path, 144, valid, seed=seed)
-    assert red < 0.05 and blue > 0.95
 
 
 def test_a_sorted_log_of_rare_clicks_trains(tmp_path):

@@ -33,55 +33,55 @@ _NO_LOGITS = np.empty((0, 1), np.float32)
 _GAP = 2 * LANES  # between two threads' sums, which must not share a cache line
 
 
-def normed_relu(
-    inputs: Tensor, norm: nn.BatchNorm1d, mask: Tensor | None, head: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """`relu(norm(inputs)) * mask` with the norm in training mode, and the columns that the norm leaves over.
+class Activation:
+    """`relu(norm(inputs)) * mask`, with the norm in training mode. Columns past the norm's are left alone."""
 
-    With a `head` of one column, the first is its product with that, and is never written out itself.
-    The backward pass writes over `inputs`, which it has just brought into the cache.
-    """
-    outputs: tuple[Tensor, Tensor] = _NormedRelu.apply(inputs, norm.weight, norm.bias, head, norm, mask)  # type: ignore[no-untyped-call]
+    def __init__(self, norm: Any) -> None:
+        self._norm, self._figures = norm, np.zeros((_HEAD + 1, norm.num_features), np.float32)
+        self._learned = tuple(map(matrix_of, (norm.weight, norm.bias, norm.running_mean, norm.running_var)))
+
+    def forward(self, inputs: Tensor, mask: Tensor | None, head: Singles | None = None) -> Tensor:
+        """With a `head`, the result is the outputs' product with it, and they are never written out."""
+        matrix, self._has_head = matrix_of(inputs), head is not None
+        kept = matrix[:0] if mask is None else matrix_of(mask)
+        layer = threads_for(matrix.size), matrix, kept, self._figures
+        if head is None:
+            result = inputs.new_empty(len(matrix), self._figures.shape[1])
+            targets = matrix_of(result), _NO_LOGITS
+        else:
+            self._figures[_HEAD], result = head, torch.empty(len(matrix), 1)
+            targets = matrix[:0], matrix_of(result)
+        _forward(*layer, self._learned, self._norm.eps, float(self._norm.momentum), *targets)
+        self._layers = [layer]
+        return result
+
+    def backward(self, upstream: Tensor) -> list[Tensor]:
+        """The gradients of the weight, the bias and the head. The inputs are replaced with their own."""
+        layer, given = self._layers.pop(), matrix_of(upstream)
+        sources = (layer[1][:0], given) if self._has_head else (given, _NO_LOGITS)
+        return [torch.from_numpy(gradient) for gradient in _backward(*layer, *sources)]
+
+
+def normed_relu(inputs: Tensor, norm: nn.BatchNorm1d, mask: Tensor | None) -> Tensor:
+    """An `Activation` for autograd, whose backward pass writes over `inputs`."""
+    outputs: Tensor = _NormedRelu.apply(inputs, norm.weight, norm.bias, norm, mask)  # type: ignore[no-untyped-call]
     return outputs
 
 
 class _NormedRelu(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor,
-        head: Tensor | None,
-        norm: Any,
-        mask: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        ctx.inputs = inputs = inputs.detach().contiguous()
-        (rows, width), matrix = (len(inputs), len(weight)), matrix_of(inputs)
-        figures = np.zeros((_HEAD + 1, width), np.float32)
-        kept = matrix[:0] if mask is None else matrix_of(mask)
-        layer = ctx.layer = threads_for(matrix.size), matrix, kept, figures
-        learned = tuple(map(matrix_of, (weight, bias, norm.running_mean, norm.running_var)))
-        ctx.has_head = head is not None
-        if head is None:
-            outputs = inputs.new_empty(rows, width)
-            targets = matrix_of(outputs), _NO_LOGITS
-        else:
-            figures[_HEAD], outputs = matrix_of(head)[:, 0], torch.empty(rows, 1)
-            targets = matrix[:0], matrix_of(outputs)
-        _forward(*layer, learned, norm.eps, float(norm.momentum), *targets)
-        return outputs, inputs[:, width:].to(torch.float32, copy=True)
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor, norm: Any, mask: Tensor | None
+    ) -> Tensor:
+        ctx.inputs, activation = inputs.detach().contiguous(), Activation(norm)
+        ctx.activation = activation
+        return activation.forward(ctx.inputs, mask)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, given = ctx.inputs, matrix_of(upstream[0].contiguous())
-        threads, inputs, mask, figures = ctx.layer
-        sources = (inputs[:0], given) if ctx.has_head else (given, _NO_LOGITS)
-        weight, bias, head = map(torch.from_numpy, _backward(threads, inputs, mask, figures, *sources))
-        if len(weight) < inputs.shape[1]:
-            gradients[:, len(weight) :] = upstream[1]
-        del ctx.inputs, ctx.layer  # the next layer's gradient can take their place in the cache
-        return gradients, weight, bias, head[:, None] if ctx.has_head else None, None, None
+        gradients, (weight, bias, _) = ctx.inputs, ctx.activation.backward(upstream[0].contiguous())
+        del ctx.inputs  # the next layer's gradient can take their place in the cache
+        return gradients, weight, bias, None, None
 
 
 @compiled

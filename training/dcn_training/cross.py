@@ -1,6 +1,6 @@
 """The cross network. Its formulas run on PyTorch tensors in training and on graph nodes in the export."""
 
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import Tensor, nn
@@ -45,7 +45,7 @@ class CrossLayer(nn.Module):
             self.weights[name] = nn.Parameter(torch.empty(shape).uniform_(-bound, bound))
 
     def forward(self, x0: Value, x: Value, operations: Operations = TORCH) -> Value:
-        """`x0 * f(x) + x`, all `[rows, d]`. Vector layers are never run one by one: see `Fold`."""
+        """`x0 * f(x) + x`, all `[rows, d]`. Vector layers are never run one by one: see `CrossNetwork`."""
         weights, bias = self.weights, self.weights["bias"]
         if self.kind == "matrix":
             factor = x @ weights["weight"] + bias
@@ -78,42 +78,27 @@ class CrossNetwork(nn.Module):
     def forward(self, x0: Value, head: Tensor | None = None, operations: Operations = TORCH) -> Value:
         """The last layer's output, or its product with `head` if there is one."""
         if self.kind == "vector":
-            fold = self.fold(head)
-            return fold.output(x0, x0 @ fold.vectors.T, operations)
+            return self._folded(x0, head, operations)
         x = x0
         for layer in self.layers:
             x = layer(x0, x, operations)
         return x if head is None else x @ head
 
-    def fold(self, head: Tensor | None) -> "Fold":
+    def _folded(self, x0: Value, head: Tensor | None, operations: Operations) -> Value:
+        """All layers of `x = x0 * (x · w) + b + x` in one product.
+
+        Each `x` is `a * x0 + B`, where `B` sums the earlier biases. The next `a` is `a (1 + x0 · w) + B · w`,
+        so the last is a weighted sum of the running products of `1 + x0 · w`, from the last layer back.
+        """
         weights = torch.stack([layer.weights["weight"] for layer in self.layers])
         sums = torch.stack([layer.weights["bias"] for layer in self.layers]).cumsum(0)
         shifts = (sums[:-1] * weights[1:]).sum(1)
         coefficients = torch.cat([shifts.flip(0), weights.new_tensor([0, 1])])[:, None]
         # The products start from 1. A head of one column can take its place, and so costs no pass over x0.
-        single = head is not None and head.shape[1] == 1
-        first = head.T if head is not None and single else torch.zeros_like(weights[:1])
-        ones = weights.new_tensor([not single] + [1] * len(weights))
-        return Fold(torch.cat([first, weights.flip(0)]), ones, coefficients, sums[-1], head)
-
-
-class Fold(NamedTuple):
-    """All layers of `x = x0 * (x · w) + b + x` in one product, of `x0` with `vectors`.
-
-    Each `x` is `a * x0 + B`, where `B` sums the earlier biases. The next `a` is `a (1 + x0 · w) + B · w`,
-    so the last is a weighted sum of the running products of `1 + x0 · w`, from the last layer back.
-    """
-
-    vectors: Tensor
-    ones: Tensor
-    coefficients: Tensor
-    bias: Tensor
-    head: Tensor | None
-
-    def output(self, x0: Value, products: Value, operations: Operations = TORCH) -> Value:
-        with torch.autocast("cpu", enabled=False):  # with so few columns, bfloat16 is the slower
-            scale = operations.cumprod(products + self.ones, 1) @ self.coefficients
-            bias = self.bias if self.head is None else self.bias @ self.head
-        if self.head is None:
-            return scale * x0 + bias
-        return (scale if self.head.shape[1] == 1 else scale * (x0 @ self.head)) + bias
+        single = head if head is not None and head.shape[1] == 1 else None
+        first = torch.zeros_like(weights[:1]).T if single is None else single
+        ones = weights.new_tensor([single is None] + [1] * len(weights))
+        scale = operations.cumprod(x0 @ torch.cat([first, weights.flip(0).T], 1) + ones, 1) @ coefficients
+        if head is None:
+            return scale * x0 + sums[-1]
+        return (scale * (x0 @ head) if single is None else scale) + sums[-1] @ head

@@ -119,4 +119,4 @@ def _found_in(encoded: Encoded) -> table_jobs.Found:
 
 
 def _upstream(gradients: Tensor) -> Matrix:
-    return matrix_of(gradients.contiguous())
+    return matrix_of(gradients.contiguous().cpu())

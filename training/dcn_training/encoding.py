@@ -44,7 +44,6 @@ class Rows:
     class_shares: Doubles  # in the world, from all rows
     train_shares: Doubles  # as training sees them
     rates: list[Rates]
-    valid_classes: int  # that the validation rows hold
 
 
 def encode_log(
@@ -58,7 +57,7 @@ def encode_log(
     valid = Cache(folder / "valid", found.valid_rows * width, seed)
     raw, random = RawSample(), np.random.default_rng(0)
     raw_share = RAW_VALUES / len(schema.features) / (found.valid_rows or found.train_rows)
-    totals, counts = np.zeros((3, len(schema.label.classes))), np.zeros((len(schema.features), 3), np.int64)
+    totals, counts = np.zeros((2, len(schema.label.classes))), np.zeros((len(schema.features), 3), np.int64)
     compared = (*plan.active.manifest.features, *plan.active.manifest.fixed) if plan.active else ()
     dealt = 0
     with progress.bar("encode", "Encoding") as advance:
@@ -71,7 +70,6 @@ def encode_log(
                 world = weights_before_sampling(classes, weights, plan.settings.data.negatives_kept)
             totals[0] += np.bincount(classes, world * (part.logged | part.valid), totals.shape[1])
             totals[1] += np.bincount(classes, weights * part.train, totals.shape[1])
-            totals[2] += np.bincount(classes, weights * part.valid, totals.shape[1])
 
             learned = block.take(np.flatnonzero(part.train))
             clicks = clicks_of(learned, model)
@@ -107,5 +105,4 @@ def encode_log(
         Rates(missing=feature.rates.missing, unknown=unknown, out_of_range=outside)
         for feature, (_, unknown, outside) in zip(schema.features, shares, strict=True)
     ]
-    world_shares, train_shares = totals[:2] / totals[:2].sum(1, keepdims=True)
-    return Rows(train, valid, raw, world_shares, train_shares, rates, int(np.count_nonzero(totals[2])))
+    return Rows(train, valid, raw, totals[0] / totals[0].sum(), totals[1] / totals[1].sum(), rates)

@@ -70,17 +70,13 @@ def learn(
         ranks.size,
         place.device,
     )
-    # On rows of one label, the best epoch would be the one that knows least of the others.
-    valid = rows.valid if rows.valid_classes > 1 else None
-    if rows.valid_classes == 1:
-        progress.say("The validation rows all have the same label, so they cannot choose an epoch.")
-    if valid is None:
+    if not found.valid_rows:
         epochs = 1 if source.latest_only else settings.training.epochs or EPOCHS_WITHOUT_VALIDATION
         recipe = dataclasses.replace(recipe, epochs=epochs)
     loop = Loop(model, recipe, ranks, progress, folder)
     if checkpoint:
         loop.resume(checkpoint, settings.model)
-    loop.run(rows.train, valid, checkpoint)
+    loop.run(rows.train, rows.valid, checkpoint)
     loop.best.network.cpu()
     return Learned(loop.best, rows, found.train_rows, loop.epochs, seen)
 

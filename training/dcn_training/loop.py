@@ -30,7 +30,7 @@ class Loop:
         self._optimiser = Optimiser(model, recipe, ranks)
         self._recipe, self._ranks, self._progress, self._scratch = recipe, ranks, progress, scratch
 
-    def run(self, train: Cache, valid: Cache | None, checkpoint: Path | None) -> None:
+    def run(self, train: Cache, valid: Cache, checkpoint: Path | None) -> None:
         """Train until progress stops. With no validation rows, the last epoch is the best."""
         while not self._finished():
             number, began = len(self.epochs) + 1, time.perf_counter()
@@ -39,7 +39,7 @@ class Loop:
                 model = self._optimiser.averaged()
             seconds = time.perf_counter() - began
             with self._progress.timed("evaluate"), self._recipe.autocast():
-                own = _mean_loss(model, valid) if valid and self._ranks.leads else -1.0
+                own = _mean_loss(model, valid) if valid.rows and self._ranks.leads else -1.0
                 valid_loss = self._ranks.gather(own)[0]
             if not math.isfinite(valid_loss):
                 raise DataError("training diverged; try a lower learning_rate")

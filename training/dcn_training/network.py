@@ -1,8 +1,6 @@
 """The Deep & Cross Network from its stacked input to its logits. It knows nothing of how it is trained."""
 
 import functools
-from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,29 +34,19 @@ class DeepLayer(nn.Module):
         self.norm = nn.BatchNorm1d(outputs) if settings.batch_norm else None
         self.dropout = settings.dropout
 
-    def forward(self, hidden: Tensor, head: Tensor | None, vectors: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The layer's output, or its product with `head`, and the input's products with any `vectors`.
+    def forward(self, hidden: Tensor) -> Tensor:
+        steps_on_cpu = self.training and hidden.is_cpu
+        hidden = (product if steps_on_cpu else functional.linear)(
+            hidden, self.linear.weight, self.linear.bias
+        )
+        mask = self.mask(hidden)
+        if steps_on_cpu and self.norm is not None:
+            return normed_relu(hidden, self.norm, mask)
+        hidden = torch.relu_(hidden if self.norm is None else self.norm(hidden))
+        return hidden if mask is None else hidden * mask
 
-        In a CPU's training step, these thin products would each cost a pass through memory of their own.
-        """
-        weight, bias, on_cpu = self.linear.weight, self.linear.bias, self.training and hidden.is_cpu
-        if on_cpu and self.norm is not None:
-            linear = product(hidden, weight if vectors is None else torch.cat([weight, vectors]))
-            if head is not None and head.shape[1] == 1:
-                return normed_relu(linear, self.norm, self._mask(linear), head)
-            outputs, products = normed_relu(linear, self.norm, self._mask(linear))
-        else:
-            linear = (product if on_cpu else functional.linear)(hidden, weight, bias)
-            outputs, mask = (
-                torch.relu_(linear if self.norm is None else self.norm(linear)),
-                self._mask(linear),
-            )
-            outputs = outputs if mask is None else outputs * mask
-            products = hidden[:, :0] if vectors is None else hidden @ vectors.T
-        return outputs if head is None else outputs @ head, products
-
-    def _mask(self, like: Tensor) -> Tensor | None:
-        return dropout_mask(like, self.dropout) if self.training and self.dropout else None
+    def mask(self, hidden: Tensor) -> Tensor | None:
+        return dropout_mask(hidden, self.dropout) if self.training and self.dropout else None
 
     def folded(self) -> tuple[Tensor, Tensor]:
         """The `[inputs, outputs]` matrix and the bias of the layer with its batch norm folded in."""
@@ -76,7 +64,9 @@ class Network(nn.Module):
         self.fill = nn.Parameter(torch.zeros(numbers))  # stands in for a missing number
         self.cross = CrossNetwork(self.width, settings)
         widths = [self.width, *settings.deep]
-        self.deep: Any = nn.ModuleList(DeepLayer(a, b, settings) for a, b in pairwise(widths))
+        self.deep = nn.Sequential(
+            *(DeepLayer(a, b, settings) for a, b in zip(widths, settings.deep, strict=False))
+        )
         self.stacked = bool(settings.deep) and settings.structure == "stacked"
         # With neither network, the combination layer alone is a logistic regression.
         beside = not settings.deep or (settings.cross != "none" and not self.stacked)
@@ -89,25 +79,19 @@ class Network(nn.Module):
         return cross if len(cross) else None, deep if len(deep) else None
 
     def stack(self, embedded: Tensor, numbers: Tensor) -> Tensor:
-        return torch.cat([embedded, torch.where(numbers.isnan(), self.fill, numbers)], 1)
+        filled = numbers.nan_to_num().addcmul(numbers.isnan(), self.fill)  # quicker than `where`
+        return torch.cat([embedded, filled.to(embedded.dtype)], 1)
 
     def forward(self, embedded: Tensor, numbers: Tensor) -> Tensor:
         """Logits `[rows, outputs]`, from the fields' vectors side by side and the scaled numbers."""
-        return self.logits(self.stack(embedded, numbers))
-
-    def logits(self, x0: Tensor) -> Tensor:
+        x0 = self.stack(embedded, numbers)
         cross_head, deep_head = self.heads()
         logits: Tensor = self.combination.bias
-        fold = self.cross.fold(cross_head) if self.cross.kind == "vector" and all(self._head_sizes) else None
-        if cross_head is not None and fold is None:
+        if cross_head is not None:
             logits = logits + self.cross(x0, cross_head)
-        hidden = self.cross(x0) if self.stacked else x0
-        for at, layer in enumerate(self.deep, 1):
-            head = deep_head if at == len(self.deep) else None
-            hidden, products = layer(hidden, head, fold.vectors if fold else None)
-            if fold:  # the first layer has made the cross network's one product too
-                logits, fold = logits + fold.output(x0, products), None
-        return logits if deep_head is None else logits + hidden
+        if deep_head is not None:
+            logits = logits + self.deep(self.cross(x0) if self.stacked else x0) @ deep_head
+        return logits
 
     @torch.no_grad()
     def adjust_logits(self, scale: float, shift: Tensor) -> None:

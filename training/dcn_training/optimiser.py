@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.optim.adam import adam
 
-from dcn.compiled import Singles
+from dcn.compiled import Ids, Singles
 from dcn_training import sparse
 from dcn_training.blocks import Block
 from dcn_training.embeddings import Embeddings
-from dcn_training.hiding import draw_swaps, hide_numbers, stack_in_place
+from dcn_training.hiding import draw_swaps, hide_numbers
 from dcn_training.ranks import Ranks
 from dcn_training.recipe import UNKNOWN_SHARE, Recipe
+from dcn_training.shortcut import Shortcut, has_shortcut
 from dcn_training.weights import Model
 
 LARGEST_GRADIENT_NORM = 100.0
@@ -43,11 +44,11 @@ class Optimiser:
         self._model, self._recipe, self._ranks = model, recipe, ranks
         self._network = copy.deepcopy(model.network).to(recipe.device).train()
         self._norms = [layer for layer in self._network.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
-        self._embeddings = Embeddings(
-            model.tables, model.click_rate, recipe.warm, spare=len(model.network.fill)
-        )
         self._parameters = sorted(self._network.parameters(), key=lambda parameter: parameter.ndim < 2)
         self._weights = self._flatten()
+        self._shortcut = Shortcut(self._network) if has_shortcut(self._network) else None
+        spare = len(self._network.fill) if self._shortcut else 0
+        self._embeddings = Embeddings(model.tables, model.click_rate, recipe.warm, spare)
         self._gradients = torch.zeros(sum(map(torch.numel, self._parameters)), device=recipe.device)
         matrices = sum(parameter.numel() for parameter in self._network.parameters() if parameter.ndim > 1)
         self._matrices = self._weights[:matrices]  # they come first, and only they decay
@@ -86,22 +87,36 @@ class Optimiser:
         swaps = draw_swaps(self._missing, self._unknown, len(block), int(random.integers(2**62)))
         hide_numbers(numbers, self._numeric, swaps)
         embedded = self._embeddings.forward(block, clicks_of(block, self._model), swaps, clock, recipe.dtype)
-        x0 = stack_in_place(embedded.requires_grad_(), numbers, self._network.fill).to(recipe.device)
-        labels, weights = (torch.from_numpy(it).to(recipe.device) for it in (block.labels, block.weights))
         for norm in self._norms:  # the first batches replace the starting guess, which short runs would keep
             norm.momentum = max(0.1, 1 / self._step)
-        with recipe.autocast():
-            logits = self._network.logits(x0)
-        loss = row_losses(logits.float() + recipe.logit_shift, labels) @ weights / len(block)
-        upstream, *gradients = torch.autograd.grad(loss / self._ranks.size, [embedded, *self._parameters])
+        weights = block.weights / np.float32(len(block) * self._ranks.size)
+        differentiate = self._shortcut.gradients if self._shortcut else self._by_autograd
+        loss, upstream, gradients = differentiate(
+            embedded, numbers, block.labels, weights, recipe.logit_shift
+        )
         if self._ranks.size == 1:
             self._embeddings.step_alone(upstream, clock)
         else:
             self._embeddings.update(self._ranks.exchange(self._embeddings.backward(upstream)), clock)
-        torch.cat([gradient.ravel() for gradient in gradients], out=self._gradients)
+        torch.cat([gradients[parameter].ravel() for parameter in self._parameters], out=self._gradients)
         self._ranks.sum(self._gradients)
         self._update_network()
-        return loss.item()
+        return loss * self._ranks.size
+
+    def _by_autograd(
+        self, embedded: Tensor, numbers: Singles, labels: Ids, weights: Singles, shift: float
+    ) -> tuple[float, Tensor, dict[Tensor, Tensor]]:
+        """As `Shortcut.gradients`, for any network on any device."""
+        device = self._recipe.device
+        embedded = embedded.to(device).requires_grad_()
+        numbers_in, labels_in, weights_in = (
+            torch.from_numpy(it).to(device) for it in (numbers, labels, weights)
+        )
+        with self._recipe.autocast():
+            logits = self._network(embedded, numbers_in)
+        loss = row_losses(logits.float() + shift, labels_in) @ weights_in
+        upstream, *gradients = torch.autograd.grad(loss, [embedded, *self._parameters])
+        return loss.item(), upstream, dict(zip(self._parameters, gradients, strict=True))
 
     def _update_network(self) -> None:
         norm = float(self._gradients.norm())

@@ -23,34 +23,60 @@ _BLOCK_ROWS = 12 * ROWS  # of the left side, which stay in the cache while the r
 _SUMMED_ROWS = 512  # of a batch, in one pass over the weights' gradient
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`inputs @ weight.T + bias`."""
-    halved = torch.is_autocast_enabled("cpu")
-    if halved and tiles.AVAILABLE and len(inputs) >= _MANY_ROWS:
-        outputs: Tensor = _Product.apply(inputs.bfloat16().contiguous(), weight)  # type: ignore[no-untyped-call]
-        return outputs if bias is None else outputs + bias.bfloat16()
-    if halved or len(inputs) < _MANY_ROWS or not torch.backends.mkldnn.is_available():
-        return functional.linear(inputs, weight, bias)
-    # A plain float32 product goes to MKL, at half speed on AMD. This goes to oneDNN.
-    return functional.linear(inputs.to_mkldnn(), weight, bias).to_dense()
+def forward(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, in the inputs' type. The weight is float32."""
+    if _is_tiled(inputs):
+        outputs = inputs.new_empty(len(inputs), len(weight))
+        _forward(threads_for(outputs.numel()), matrix_of(inputs), matrix_of(weight), matrix_of(outputs))
+        return outputs
+    if _is_for_onednn(inputs):
+        return functional.linear(inputs.to_mkldnn(), weight).to_dense()
+    return functional.linear(inputs, weight.to(inputs.dtype))
+
+
+def backward(inputs: Tensor, weight: Tensor, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the inputs and of the weight."""
+    if _is_tiled(inputs):
+        gradients = torch.empty_like(inputs)
+        sums = _backward(
+            threads_for(upstream.numel()), *map(matrix_of, (inputs, weight, upstream, gradients))
+        )
+        return gradients, torch.from_numpy(sums)
+    if _is_for_onednn(inputs):
+        wanted = inputs.to_mkldnn(), upstream.to_mkldnn(), weight, [True, True, False]
+        gradients, of_weight, _ = torch.ops.aten.mkldnn_linear_backward(*wanted)
+        return gradients.to_dense(), of_weight
+    return upstream @ weight.to(inputs.dtype), (upstream.T @ inputs).float()
+
+
+def _is_tiled(inputs: Tensor) -> bool:
+    return tiles.AVAILABLE and inputs.dtype == torch.bfloat16 and len(inputs) >= _MANY_ROWS
+
+
+def _is_for_onednn(inputs: Tensor) -> bool:
+    """A plain float32 product goes to MKL, at half speed on AMD."""
+    return (
+        inputs.dtype == torch.float32 and len(inputs) >= _MANY_ROWS and torch.backends.mkldnn.is_available()
+    )
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `functional.linear`, for autograd and autocast."""
+    inputs = (inputs.bfloat16() if torch.is_autocast_enabled("cpu") else inputs).contiguous()
+    outputs: Tensor = _Product.apply(inputs, weight)  # type: ignore[no-untyped-call]
+    return outputs if bias is None else outputs + bias.to(outputs.dtype)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
-        outputs = inputs.new_empty(len(inputs), len(weight))
-        threads = threads_for(max(inputs.numel(), outputs.numel()))
-        layer = ctx.layer = threads, matrix_of(inputs), matrix_of(weight)
-        _forward(*layer, matrix_of(outputs))
-        return outputs
+        ctx.save_for_backward(inputs, weight)
+        return forward(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor, Tensor]:
-        threads, inputs, weight = ctx.layer
-        gradients = torch.empty(inputs.shape, dtype=torch.bfloat16)
-        sums = _backward(threads, inputs, weight, matrix_of(upstream[0].contiguous()), matrix_of(gradients))
-        del ctx.layer
-        return gradients, torch.from_numpy(sums)
+        inputs, weight = ctx.saved_tensors
+        return backward(inputs, weight, upstream[0].contiguous())
 
 
 @compiled
