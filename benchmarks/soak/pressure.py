@@ -10,6 +10,9 @@ from benchmarks.soak.shelf import Shelf
 from tests.servers import Server
 
 HEALTH = b"GET /health/ready HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
+# Connections that are open before the storm, as a caller's pool would be. The generator opens one more slowly
+# than requests fall due, so from a few it would run away to thousands that the load does not need.
+POOL = 2000
 
 
 def capacity(server: Server, shelf: Shelf, seconds: float, awake: bool = False) -> float:
@@ -30,10 +33,11 @@ def overload(server: Server, shelf: Shelf, seconds: float) -> Outcome:
     try:
         before = capacity(server, shelf, seconds / 3, awake=True)
         with (
-            Load(server.port, shelf.posts, rate=5 * before, connections=64, awake=True) as load,
+            Load(server.port, shelf.posts, rate=before / 2, connections=POOL, awake=True) as load,
             Load(server.port, [HEALTH], rate=20, connections=2) as health,
         ):
-            began = time.monotonic()
+            await_replies(load, before // 4)
+            load.rate, began = 5 * before, time.monotonic()
             time.sleep(seconds)
             load.rate, eased = before / 2, time.monotonic()
             time.sleep(1.5)

@@ -7,8 +7,6 @@ request that offers to upgrade, as Java's client does, and waits forever for a s
 import asyncio
 import math
 from collections import deque
-from functools import lru_cache
-from http import HTTPStatus
 from time import monotonic
 from typing import Any, cast
 
@@ -16,22 +14,17 @@ import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from dcn_service.calls import Call, Headers, Refusal, Reply
+from dcn_service.calls import Call, Refusal, Reply
+from dcn_service.doorman import Doorman
 from dcn_service.gateway import Gateway
+from dcn_service.wire import BUFFER, bytes_of
 
 MOST_HEAD_BYTES = 1 << 16
 MOST_PIPELINED = 1024
 
-_BUFFER = memoryview(bytearray(1 << 18))  # shared, since each read is parsed before the next is made
 _MALFORMED = Refusal(400, "bad_request", "the request is not valid HTTP/1.1")
 _STALLED = Refusal(408, "timeout", "the request did not arrive in time")
 _LONG_HEAD = Refusal(431, "too_long", f"a request's headers may take at most {MOST_HEAD_BYTES:,} bytes")
-
-
-@lru_cache(maxsize=256)
-def _head_of(status: int, headers: Headers) -> bytes:
-    lines = [b"%b: %b\r\n" % header for header in headers]
-    return b"HTTP/1.1 %d %b\r\n%b" % (status, HTTPStatus(status).phrase.encode(), b"".join(lines))
 
 
 class Protocol(asyncio.BufferedProtocol):
@@ -43,6 +36,7 @@ class Protocol(asyncio.BufferedProtocol):
         _loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self._gateway: Gateway = app_state["gateway"]
+        self._doorman: Doorman | None = app_state.get("doorman")
         self._connections: set[Any] = server_state.connections
         self._loop = _loop or asyncio.get_running_loop()
         self._idle_seconds = config.timeout_keep_alive
@@ -50,6 +44,7 @@ class Protocol(asyncio.BufferedProtocol):
         self._parser: httptools.HttpRequestParser | None = self._new_parser()
         self._calls: deque[Call] = deque()  # whose replies have not been written
         self._arriving: Call | None = None  # whose body is being read
+        self._refused: Call | None = None  # from its head alone, in the latest read
         self._began = math.inf  # when the request that is being read began
         self._written = monotonic()
         self._head_bytes = 0
@@ -59,27 +54,37 @@ class Protocol(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
+        self._socket: int = transport.get_extra_info("socket").fileno()
         self._connections.add(self)
         self._timer = self._loop.call_later(min(self._upload_seconds, self._idle_seconds), self._check_time)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._connections.discard(self)
         self._timer.cancel()
+        self._leave_doorman()
+        self._doorman = None  # the socket's number will be another connection's
         calls, self._calls, self._parser, self._arriving = self._calls, deque(), None, None
         for call in calls:
             self._gateway.abandon(call)
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return _BUFFER
+        return BUFFER
 
     def buffer_updated(self, nbytes: int) -> None:
         self._head_bytes += nbytes  # until a body or a request's end shows that they were something else
-        self._feed(_BUFFER[:nbytes])
+        from_the_start = self._began == math.inf
+        self._feed(BUFFER[:nbytes])
         if self._head_bytes > MOST_HEAD_BYTES:
             self._give_up(_LONG_HEAD)
+        if self._refused:
+            call, self._refused = self._refused, None
+            doorman = self._doorman if from_the_start and self._is_between_requests() else None
+            if doorman and doorman.takes(self._socket, self, call, BUFFER[:nbytes]):
+                self._transport.pause_reading()
 
     def pause_writing(self) -> None:
         self._blocked = True
+        self._leave_doorman()
         self._transport.pause_reading()
 
     def resume_writing(self) -> None:
@@ -87,14 +92,26 @@ class Protocol(asyncio.BufferedProtocol):
         if not self._transport.is_closing():
             self._transport.resume_reading()
 
+    # What the doorman calls.
+
+    def is_idle(self) -> bool:
+        return self._is_between_requests() and not self._transport.get_write_buffer_size()
+
+    def read_again(self, unwritten: bytes) -> None:
+        self._written = monotonic()
+        if not self._transport.is_closing():
+            self._transport.resume_reading()
+            self._transport.write(unwritten)
+
     # What the server calls.
 
     def retire(self, within: float = 0) -> None:
         """The next reply is the last."""
         self._retiring = True
+        self._leave_doorman()
 
     def shutdown(self) -> None:
-        self._retiring = True
+        self.retire()
         if not self._calls and self._began == math.inf:
             self._transport.close()
 
@@ -130,6 +147,8 @@ class Protocol(asyncio.BufferedProtocol):
             self._retiring = retiring
             if waits and len(self._calls) == 1:
                 self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        else:
+            self._refused = call
 
     def on_body(self, part: bytes) -> None:
         self._head_bytes = 0
@@ -145,6 +164,14 @@ class Protocol(asyncio.BufferedProtocol):
             self._gateway.dispatch(call)
         elif self._finished and not self._calls:
             self._transport.close()
+
+    def _is_between_requests(self) -> bool:
+        ending = self._retiring or self._finished or self._blocked or self._transport.is_closing()
+        return self._began == math.inf and not self._calls and not ending
+
+    def _leave_doorman(self) -> None:
+        if self._doorman:
+            self._doorman.release(self._socket)
 
     def _new_parser(self) -> httptools.HttpRequestParser:
         return httptools.HttpRequestParser(self)
@@ -184,16 +211,7 @@ class Protocol(asyncio.BufferedProtocol):
         if self._transport.is_closing():
             return
         self._written = monotonic()
-        self._transport.write(
-            b"%bcontent-length: %d\r\nx-request-id: %b\r\n%b\r\n%b"
-            % (
-                _head_of(reply.status, reply.headers),
-                len(reply.body),
-                request_id,
-                b"connection: close\r\n" if is_last else b"",
-                reply.body if with_body else b"",
-            )
-        )
+        self._transport.write(bytes_of(reply, request_id, is_last, with_body))
 
     def _give_up(self, refusal: Refusal) -> None:
         """Read no more. Requests that had arrived whole still get their replies."""
@@ -209,6 +227,7 @@ class Protocol(asyncio.BufferedProtocol):
 
     def _check_time(self) -> None:
         """One timer for the connection's life, since setting one for each request takes too long."""
+        self._leave_doorman()  # who keeps no time
         now, stuck = monotonic(), self._blocked or self._transport.is_closing()
         if stuck:  # the caller does not read its replies
             due = self._written + self._upload_seconds

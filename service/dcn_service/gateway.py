@@ -47,7 +47,7 @@ class Gateway:
 
     def __init__(self, scorer: Scorer, others: ASGIApp) -> None:
         settings = self.settings = scorer.settings
-        self._monitor, self._others = scorer.monitor, others
+        self.monitor, self._others = scorer.monitor, others
         self._key = settings.api_key.encode() if settings.api_key else None
         self._queue = Queue(settings.max_wait_ms / 1000, scorer.steps, self.finish)
         self._most_held = max(settings.max_buffered_bytes, settings.max_body_bytes)
@@ -75,6 +75,11 @@ class Gateway:
             refusal = refusal or self._queue.refusal(call, size)
         if refusal:
             self.finish(call, refusal)
+
+    def shed(self, call: Call) -> Reply | None:
+        """The reply that a small call like this one would get now, if it would be turned away."""
+        refusal = self._queue.refusal(call, 0)
+        return _SHED[refusal, call.route.form] if refusal else None
 
     def receive(self, call: Call, part: bytes) -> None:
         size = len(call.body) + len(part)
@@ -111,7 +116,7 @@ class Gateway:
             reply = _SHED.get((reply, call.route.form)) or self._refuse(call, reply, now)
         self._held -= len(call.body)
         call.reply, call.body, call.steps, call.notes = reply, b"", None, None
-        self._monitor.replied(call.route.label, reply.status, now - call.arrived)
+        self.monitor.replied(call.route.label, reply.status, now - call.arrived)
         call.on_reply()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

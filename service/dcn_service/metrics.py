@@ -60,14 +60,14 @@ class Monitor:
     def stop(self) -> None:
         self._seat.status[VERSION] = 0
 
-    def replied(self, route: str, status: int, seconds: float) -> None:
+    def replied(self, route: str, status: int, seconds: float, count: int = 1) -> None:
         """`route` is a route's pattern, never a path that a caller made up."""
         if self._enabled:
             run = self._replies.get((route, status))
             if run is None:
                 cells = self._seat.counters(("replies", route, str(status)), len(SECONDS) + 2)
                 run = self._replies[route, status] = cells.data  # quicker than NumPy for single cells
-            run[bisect_left(SECONDS, seconds)] += 1
+            run[bisect_left(SECONDS, seconds)] += count
             run[-1] += seconds  # type: ignore[call-overload]
 
     def scored(self, loaded: "Loaded", scores: Scores) -> None:

@@ -15,8 +15,9 @@ from dcn_service.calls import Call, Refusal, Reply, unavailable
 
 SMALL_BYTES = 1 << 18
 TURN_SECONDS = 0.002
+_TIME_SLICE = 0.004  # for which the system may run another process
 HANDFUL = 8  # so few waiting requests are no overload, however long each one takes
-SCORING_SHARE = 9  # under overload, scoring gets this many times as long as turning others away
+SCORING_SHARE = 3  # under overload, scoring gets this many times as long as turning others away
 
 OVERLOADED = unavailable("overloaded", "the service is overloaded; try again, or another replica")
 TOO_LATE = unavailable("deadline_exceeded", "the request could not be scored within its X-Deadline-Ms")
@@ -28,8 +29,8 @@ class _Lane(deque[Call]):
     seconds = 0.0005  # of work for a call, lately
 
     def note(self, seconds: float) -> None:
-        """One slow call, or one stall of the process, must not look like overload."""
-        self.seconds += (min(seconds, 3 * self.seconds) - self.seconds) / 8
+        """One slow call, or one stall of the process, must not look like overload. A shared core must."""
+        self.seconds += (min(seconds, 3 * self.seconds + _TIME_SLICE) - self.seconds) / 32
 
 
 class Queue:

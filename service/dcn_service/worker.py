@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import select
 import signal
 import socket
 import sys
@@ -16,6 +17,7 @@ import uvicorn
 from dcn_service.app import create_app
 from dcn_service.board import CLOSED, GIVEN, VERSION, Board, Seat
 from dcn_service.connection import Protocol
+from dcn_service.doorman import Doorman
 from dcn_service.settings import ServiceSettings
 
 logger = logging.getLogger(__name__)
@@ -84,6 +86,8 @@ class Worker(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets=[])
+        if hasattr(select, "epoll"):
+            self.lifespan.state["doorman"] = Doorman(self.lifespan.state["gateway"])
         gc.collect()
         gc.freeze()  # or each full collection would walk every imported module, in the middle of a request
         sys.setswitchinterval(SWITCH_SECONDS)

@@ -1,0 +1,121 @@
+"""Under overload, connections that were turned away are read here, and not by the event loop.
+
+At five times capacity there are four refusals for each score. The usual way, they would take a third of
+the core. Here they cost little more than the kernel's reading and writing.
+"""
+
+import asyncio
+import secrets
+import select
+from os import readv
+from time import monotonic
+from typing import Protocol
+
+import numpy as np
+
+from dcn.compiled import Bytes, Integers
+from dcn_service.calls import Call
+from dcn_service.gateway import Gateway
+from dcn_service.repeats import ID_BYTES, pattern_of, refuse_repeats
+from dcn_service.wire import BUFFER, bytes_of
+
+_MOST_AT_ONCE = 4096
+_CALM_SECONDS = 1.0  # with no refusal, after which all go back to the event loop
+_BUFFER = np.frombuffer(BUFFER, np.uint8)
+
+
+class Guest(Protocol):
+    def is_idle(self) -> bool:
+        """Whether it is between two requests, with every reply written."""
+
+    def buffer_updated(self, nbytes: int) -> None: ...
+
+    def read_again(self, unwritten: bytes) -> None: ...
+
+
+class Doorman:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._guests: dict[int, Guest] = {}  # by socket
+        self._unsettled: set[int] = set()  # guests that have been handed something since they were last idle
+        self._refused: Call | None = None  # whose head is the pattern
+        self._may_learn = True  # once for each round, since making a pattern takes longer than a refusal
+        self._latest = 0.0  # refusal
+        self._replies: dict[int, tuple[Bytes, int]] = {}
+        self._poller = select.epoll()
+        asyncio.get_running_loop().add_reader(self._poller, self._attend)
+        self._pattern = np.zeros(0, np.uint8)
+        refuse_repeats(
+            np.zeros(0, np.int64), self._pattern, 0, _BUFFER, 0, _BUFFER
+        )  # compiles it in good time
+
+    def takes(self, socket: int, guest: Guest, call: Call, request: memoryview) -> bool:
+        """Whether the guest is to leave its reading to the doorman, after `call` has been refused."""
+        if call.reply is not self._gateway.shed(call):
+            return False
+        self._latest = monotonic()
+        if self._may_learn:
+            pattern = pattern_of(request, int(float(call.headers.get(b"content-length", -1))))
+            if pattern is None:
+                return False
+            self._refused, self._pattern, self._may_learn = (
+                call,
+                np.frombuffer(bytearray(pattern), np.uint8),
+                False,
+            )
+        if socket in self._guests:
+            return False
+        self._poller.register(socket, select.EPOLLIN)
+        self._guests[socket] = guest
+        self._unsettled.add(socket)
+        return True
+
+    def release(self, socket: int, unwritten: bytes = b"") -> None:
+        if guest := self._guests.pop(socket, None):
+            self._poller.unregister(socket)
+            self._unsettled.discard(socket)
+            guest.read_again(unwritten)
+
+    def _attend(self) -> None:
+        if monotonic() > self._latest + _CALM_SECONDS:
+            for socket in list(self._guests):
+                self.release(socket)
+            return
+        ready, self._may_learn = [socket for socket, _ in self._poller.poll(0, _MOST_AT_ONCE)], True
+        self._unsettled -= {it for it in self._unsettled.intersection(ready) if self._guests[it].is_idle()}
+        if busy := self._unsettled.intersection(ready):
+            ready = [socket for socket in ready if socket not in busy]
+            for socket in busy:
+                self._hand_over(socket)
+        sockets, at = np.array(ready, np.int64), 0
+        while at < len(ready):
+            done, unwritten = self._refuse(sockets[at:])
+            at += done
+            if unwritten:
+                self.release(ready[at], bytes(BUFFER[:unwritten]))
+            elif at < len(ready):
+                self._hand_over(ready[at])
+            at += 1
+
+    def _refuse(self, sockets: Integers) -> tuple[int, int]:
+        if not self._refused or not (reply := self._gateway.shed(self._refused)):
+            return 0, 0
+        if id(reply) not in self._replies:  # there are a few, and the gateway keeps them for good
+            first_id = f"{secrets.token_hex(6)}-".encode().ljust(ID_BYTES, b"0")
+            text = bytes_of(reply, first_id, is_last=False)
+            self._replies[id(reply)] = np.frombuffer(bytearray(text), np.uint8), text.index(first_id)
+        (text_now, id_at), longest = self._replies[id(reply)], self._gateway.settings.max_body_bytes
+        done, unwritten = refuse_repeats(sockets, self._pattern, longest, text_now, id_at, _BUFFER)
+        self._gateway.monitor.replied(self._refused.route.label, reply.status, 0.0, done + bool(unwritten))
+        self._latest = monotonic()
+        return done, unwritten
+
+    def _hand_over(self, socket: int) -> None:
+        try:
+            size = readv(socket, [BUFFER])
+        except OSError:
+            size = 0
+        if not size:  # the event loop will see for itself what has become of the connection
+            return self.release(socket)
+        self._unsettled.add(socket)
+        self._guests[socket].buffer_updated(size)

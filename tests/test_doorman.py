@@ -1,0 +1,154 @@
+"""Turning requests away in bulk must look, to every caller, like turning them away one by one."""
+
+import json
+import random
+import select
+import socket
+import sys
+from collections import Counter
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from callers import Wire, candidates, post
+from dcn import Predictor
+from dcn_service.repeats import ID_BYTES, pattern_of, refuse_repeats
+from servers import eventually, running_server
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the doorman needs Linux")
+
+KEY = "Authorization: Bearer sesame"
+USUAL = KEY, "X-Request-Id: first", "Traceparent: 00-ab", "X-Deadline-Ms: 50"
+FIRST_ID = b"-".ljust(ID_BYTES - 2, b"0") + b"99"
+
+
+@pytest.fixture
+def pair():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as listener,
+        socket.create_connection(listener.getsockname(), 10) as caller,
+        listener.accept()[0] as served,
+    ):
+        served.setblocking(False)
+        yield caller, served
+
+
+def refuse(pair, request, headers=USUAL, reply=b"<%b>" % FIRST_ID):
+    """Offer `request` after one with `headers` was refused. Also gives what is left unread, or unwritten."""
+    (caller, served), buffer = pair, np.zeros(2000 + len(reply), np.uint8)
+    pattern = np.frombuffer(bytearray(pattern_of(memoryview(post(b"{}", *headers)), 2)), np.uint8)
+    caller.sendall(request)
+    select.select([served], [], [], 10)
+    text = np.frombuffer(bytearray(reply), np.uint8)
+    done, unwritten = refuse_repeats(np.array([served.fileno()]), pattern, 1000, text, 1, buffer)
+    unread = served.recv(9999) if select.select([served], [], [], 0)[0] else b""
+    return done, unread or bytes(buffer[:unwritten])
+
+
+def test_a_repeat_may_differ_in_its_length_and_its_labels(pair):
+    request = post(b"x" * 1000, KEY, "X-Request-Id: " + "a" * 128, "Traceparent: 01 cd", USUAL[-1])
+    assert refuse(pair, request + b"POST /next") == (1, b"POST /next")
+    assert pair[0].recv(999) == b"<%b>" % (b"a" * 128)
+
+
+def test_a_request_with_no_id_gets_the_next_one(pair):
+    assert refuse(pair, post(b"[]", KEY), [KEY]) == (1, b"")
+    assert pair[0].recv(999) == b"<%b100>" % FIRST_ID[:-3]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (b"sesame", b"sesamE"),
+        (b"/predict", b"/predicts"),
+        (b"Ms: 50", b"Ms: 500"),
+        (b"Length: 2", b"Length: 3"),  # not all here yet
+        (b"Length: 2", b"Length: "),
+        (b"Length: 2", b"Length: +2"),
+        (b"Length: 2", b"Length: 18446744073709551618"),
+        (b"Length: 2", b"Length: 2\r\nContent-Length: 0"),
+        (b"00-ab", b"00\r\nTransfer-Encoding: chunked"),
+        (b"00-ab", b"00\nConnection: close"),
+        (b"00-ab", b"00\0"),
+        (b"first", b"a" * 129),
+        (b"first", b"two words"),
+        (b"first", b""),
+        (b"\r\n\r\n{}", b"\r\n\r"),
+    ],
+)
+def test_anything_else_is_left_unread(pair, old, new):
+    request = post(b"{}", *USUAL).replace(old, new)
+    assert refuse(pair, request) == (0, request)
+
+
+def test_a_body_past_the_limit_is_left_for_its_own_refusal(pair):
+    request = post(b"x" * 1001, *USUAL)
+    assert refuse(pair, request) == (0, request)
+
+
+def test_what_a_full_socket_does_not_take_is_handed_back(pair):
+    reply = b"<%b" % FIRST_ID + random.Random(0).randbytes(20_000_000)
+    done, unwritten = refuse(pair, post(b"{}", KEY), [KEY], reply)
+    pair[1].close()
+    assert not done and unwritten
+    assert (pair[0].makefile("rb").read() + unwritten)[1 + ID_BYTES :] == reply[1 + ID_BYTES :]
+
+
+@pytest.mark.parametrize(
+    ("request_", "length"),
+    [
+        (b"POST /predict HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n0\r\n\r\n", 5),
+        (post(b"{}", "X-Note: \xe9"), 2),
+        (post(b"{}") * 2, 2),
+    ],
+)
+def test_only_one_whole_plain_request_makes_a_pattern(request_, length):
+    assert pattern_of(memoryview(request_), length) is None
+
+
+def test_callers_of_every_kind_get_their_own_replies_under_overload(demo_model):
+    rows, chance, statuses, ids = candidates(200), random.Random(0), Counter(), []
+    body, scores = json.dumps({"instances": rows}).encode(), Predictor.load(demo_model).predict(rows)
+    plain = post(body, KEY)
+    odd = [
+        (post(body, "Authorization: Bearer sesamE"), [{401}]),
+        (post(body, KEY, "X-Request-Id: mine"), [{200, 503}]),
+        (plain + post(b"", length="0", path="/health/live") + plain, [{200, 503}, {405}, {200, 503}]),
+        (plain * 3, [{200, 503}] * 3),
+    ]
+    flags = "--max-wait-ms", 0.01
+    with running_server(demo_model, *flags, env={"DCN_API_KEY": "sesame"}) as server, ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server)) for _ in range(100)]
+        for _ in range(15):
+            sent = [chance.choice(odd) if chance.random() < 0.1 else (plain, [{200, 503}]) for _ in wires]
+            cuts = [chance.randrange(len(plain)) if chance.random() < 0.1 else None for _ in wires]
+            for wire, (request, _), cut in zip(wires, sent, cuts, strict=True):
+                wire.send(request[:cut])
+            for wire, (request, allowed), cut in zip(wires, sent, cuts, strict=True):
+                wire.send(b"" if cut is None else request[cut:])
+                for reply, wanted in ((wire.reply(), it) for it in allowed):
+                    assert reply.status_code in wanted
+                    assert (reply.headers["x-request-id"] == "mine") == (b"mine" in request[:200])
+                    statuses[reply.status_code] += 1
+                    ids.append(reply.headers["x-request-id"])
+                    if reply.status_code == 200:
+                        np.testing.assert_allclose(reply.json()["predictions"], scores, rtol=1e-6)
+                    elif reply.status_code == 503:
+                        assert (reply.json()["detail"][0]["type"], reply.headers["retry-after"]) == (
+                            "overloaded",
+                            "1",
+                        )
+            wires.pop(0).__exit__()  # and its socket's number goes to the next
+            wires.append(stack.enter_context(Wire(server)))
+        assert sum(len(it) == ID_BYTES for it in ids) > 50  # the doorman's own
+        assert {it for it, count in Counter(ids).items() if count > 1} == {"mine"}
+
+        with Wire(server) as watcher:
+            watcher.send(f"GET /metrics HTTP/1.1\r\n{KEY}\r\n\r\n".encode())
+            counted = f'dcn_requests_total{{route="/predict",status="503"}} {statuses[503]}.0'
+            assert counted in watcher.reply().text
+        server.process.terminate()
+        eventually(lambda: server.process.poll() is not None)
+        assert server.process.returncode == 0
+        assert "Traceback" not in server.log_path.read_text()
