@@ -1,43 +1,22 @@
 """The examples in the README and the docs, run as they are written. Those of the serving page are run
-with its routes. Only what needs Docker or Kubernetes is left out."""
+with its routes, and those for Docker and Kubernetes with the deployment files."""
 
 import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from benchmarks.command import free_port
 from dcn import Predictor, store
 from dcn_training import Settings, synthetic
+from examples import PAGES, ROOT, blocks, run
 from servers import running_server
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-ENVIRONMENT = os.environ | {
-    "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-    "no_proxy": "127.0.0.1",
-}
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
-
-
-def blocks(page, *languages):
-    found = re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    return [(language, code) for language, code in found if language in languages]
-
-
-def run(language, code, folder, **variables):
-    command = ["bash", "-euc", code] if language == "sh" else [sys.executable, "-c", code]
-    env = ENVIRONMENT | variables
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=280)
-    assert done.returncode == 0, f"{code}\n{done.stderr}"
-    return done.stdout
 
 
 @pytest.mark.parametrize(
