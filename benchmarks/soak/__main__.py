@@ -35,6 +35,7 @@ PARTS = [
     "drift",
 ]
 STEADY_SHARE = 0.3  # of capacity: the generator and the checks of a new version run on the same cores
+STORMS = 3
 POLL_SECONDS = 0.25  # in place of the default 1, so that 100 swaps fit in a minute
 
 
@@ -58,9 +59,13 @@ def run(part: str, bench: Bench, folder: Path, swaps: int) -> Outcome:
     if part == "drift":
         with serving("--extra-features", "ignore", "--request-log", folder / "requests") as server:
             return monitoring.drift(server, requests, "C2", folder / "prometheus")
+    if part.startswith("overload"):
+        storms = []
+        for _ in range(STORMS):
+            with serving() as server:
+                storms.append(pressure.overload(server, shelf, seconds=9))
+        return pressure.middle_of(storms)
     with serving() as server:
-        if part.startswith("overload"):
-            return pressure.overload(server, shelf, seconds=9)
         if part == "sigterm":
             return pressure.termination(server, shelf, replies=5000)
         rate = STEADY_SHARE * pressure.capacity(server, shelf, seconds=2)

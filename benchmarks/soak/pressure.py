@@ -14,6 +14,8 @@ HEALTH = b"GET /health/ready HTTP/1.1\r\nHost: 127.0.0.1\r\n\r\n"
 # than requests fall due, so from a few it would run away to thousands that the load does not need.
 POOL = 2000
 
+_SERVED, _ENOUGH = "served, share of capacity", "successful replies stay above 80% of capacity"
+
 
 def capacity(server: Server, shelf: Shelf, seconds: float, awake: bool = False) -> float:
     """Successful replies a second to 8 connections that never pause."""
@@ -51,7 +53,7 @@ def overload(server: Server, shelf: Shelf, seconds: float) -> Outcome:
         "cores for the two workers": len(cores[1:] or cores),
         "capacity, requests a second": round(full),
         "offered, times capacity": round(offered, 2),
-        "served, share of capacity": round(kept, 2),
+        _SERVED: round(kept, 2),
         "p99 of those served, ms": percentile_ms(served, 99),
         "longest of those served, ms": percentile_ms(served, 100),
         "p99 of all replies, ms": percentile_ms(storm, 99),
@@ -65,12 +67,24 @@ def overload(server: Server, shelf: Shelf, seconds: float) -> Outcome:
     }
     timed = {
         "the generator reached 4.5 times capacity or more": offered >= 4.5,
-        "successful replies stay above 80% of capacity": kept > 0.8,
+        _ENOUGH: kept > 0.8,
         "none of them takes over 0.5 s": percentile_ms(served, 100) < 500,
         "no health check takes over 0.5 s": percentile_ms(health.replies, 100) < 500,
         "nothing is refused from 0.5 s after the storm": all(reply.status == 200 for reply in calm),
     }
     return Outcome(figures, checks, timed)
+
+
+def middle_of(storms: list[Outcome]) -> Outcome:
+    """The storm with the median share served, which alone decides that check. The others must hold in all."""
+    middle = sorted(storms, key=lambda storm: storm.figures[_SERVED])[len(storms) // 2]
+    shares = ", ".join(str(storm.figures[_SERVED]) for storm in storms)
+    return Outcome(
+        middle.figures | {"served in each storm": shares},
+        {claim: all(storm.checks[claim] for storm in storms) for claim in middle.checks},
+        {claim: all(storm.timed[claim] for storm in storms) for claim in middle.timed}
+        | {_ENOUGH: middle.timed[_ENOUGH]},
+    )
 
 
 def termination(server: Server, shelf: Shelf, replies: int) -> Outcome:

@@ -40,14 +40,13 @@ class Doorman:
         self._unsettled: set[int] = set()  # guests that have been handed something since they were last idle
         self._refused: Call | None = None  # whose head is the pattern
         self._may_learn = True  # once for each round, since making a pattern takes longer than a refusal
-        self._latest = 0.0  # refusal
+        self._latest = 0.0  # when a request was last turned away
         self._replies: dict[int, tuple[Bytes, int]] = {}
         self._poller = select.epoll()
         asyncio.get_running_loop().add_reader(self._poller, self._attend)
         self._pattern = np.zeros(0, np.uint8)
-        refuse_repeats(
-            np.zeros(0, np.int64), self._pattern, 0, _BUFFER, 0, _BUFFER
-        )  # compiles it in good time
+        # Now, since there will be no time to compile it when it is needed.
+        refuse_repeats(np.zeros(0, np.int64), self._pattern, 0, _BUFFER, 0, _BUFFER)
 
     def takes(self, socket: int, guest: Guest, call: Call, request: memoryview) -> bool:
         """Whether the guest is to leave its reading to the doorman, after `call` has been refused."""
@@ -58,11 +57,8 @@ class Doorman:
             pattern = pattern_of(request, int(float(call.headers.get(b"content-length", -1))))
             if pattern is None:
                 return False
-            self._refused, self._pattern, self._may_learn = (
-                call,
-                np.frombuffer(bytearray(pattern), np.uint8),
-                False,
-            )
+            self._refused, self._may_learn = call, False
+            self._pattern = np.frombuffer(bytearray(pattern), np.uint8)
         if socket in self._guests:
             return False
         self._poller.register(socket, select.EPOLLIN)
@@ -104,8 +100,8 @@ class Doorman:
             first_id = f"{secrets.token_hex(6)}-".encode().ljust(ID_BYTES, b"0")
             text = bytes_of(reply, first_id, is_last=False)
             self._replies[id(reply)] = np.frombuffer(bytearray(text), np.uint8), text.index(first_id)
-        (text_now, id_at), longest = self._replies[id(reply)], self._gateway.settings.max_body_bytes
-        done, unwritten = refuse_repeats(sockets, self._pattern, longest, text_now, id_at, _BUFFER)
+        (answer, id_at), longest = self._replies[id(reply)], self._gateway.settings.max_body_bytes
+        done, unwritten = refuse_repeats(sockets, self._pattern, longest, answer, id_at, _BUFFER)
         self._gateway.monitor.replied(self._refused.route.label, reply.status, 0.0, done + bool(unwritten))
         self._latest = monotonic()
         return done, unwritten

@@ -1,7 +1,7 @@
 """A layer's matrix product in a CPU's training step.
 
-PyTorch's bfloat16 products share out columns. Every layer's output then crosses between the cores, which
-costs a fifth of the time where they have no cache in common. Here each thread keeps its rows throughout.
+PyTorch's bfloat16 products take up to a fifth longer where the cores have no cache in common. In the
+compiled ones here each thread keeps its own rows, so little passes between the cores.
 """
 
 from typing import Any
@@ -38,9 +38,8 @@ def backward(inputs: Tensor, weight: Tensor, upstream: Tensor) -> tuple[Tensor, 
     """The gradients of the inputs and of the weight."""
     if _is_tiled(inputs):
         gradients = torch.empty_like(inputs)
-        sums = _backward(
-            threads_for(upstream.numel()), *map(matrix_of, (inputs, weight, upstream, gradients))
-        )
+        matrices = map(matrix_of, (inputs, weight, upstream, gradients))
+        sums = _backward(threads_for(upstream.numel()), *matrices)
         return gradients, torch.from_numpy(sums)
     if _is_for_onednn(inputs):
         wanted = inputs.to_mkldnn(), upstream.to_mkldnn(), weight, [True, True, False]
@@ -55,9 +54,8 @@ def _is_tiled(inputs: Tensor) -> bool:
 
 def _is_for_onednn(inputs: Tensor) -> bool:
     """A plain float32 product goes to MKL, at half speed on AMD."""
-    return (
-        inputs.dtype == torch.float32 and len(inputs) >= _MANY_ROWS and torch.backends.mkldnn.is_available()
-    )
+    is_large = len(inputs) >= _MANY_ROWS
+    return is_large and inputs.dtype == torch.float32 and torch.backends.mkldnn.is_available()
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

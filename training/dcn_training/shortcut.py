@@ -1,7 +1,7 @@
 """The usual network's gradients on a CPU, worked out by hand.
 
-Autograd spends a seventh of a large step, and half of a small one, on the hundred little operations
-around the matrix products. Other networks, and a GPU, take that way. A test holds the two equal.
+Autograd spends a tenth of even a large step on the hundred little operations around the matrix
+products. Other networks, and a GPU, take that way. A test holds the two equal.
 """
 
 import math
