@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from benchmarks.command import free_port
+from commands import dcn
 from dcn import Predictor, store
 from dcn_training import Settings, synthetic
 from examples import PAGES, ROOT, blocks, run
@@ -107,3 +108,10 @@ def test_settings_examples_are_valid():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_release_is_the_changelogs_and_the_manifests():
+    release = dcn("--version").out.split()[1]
+    assert re.search(r"## (\S+)", (ROOT / "CHANGELOG.md").read_text())[1] == release
+    manifests = (ROOT / "deploy" / "kubernetes" / "kustomization.yaml").read_text()
+    assert set(re.findall(r'newTag: "(.*)"', manifests)) == {release}

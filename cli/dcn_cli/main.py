@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from importlib import metadata
+from typing import Annotated
 
 import typer
 
@@ -23,6 +25,21 @@ app = typer.Typer(
 )
 for command in (train, serve, predict, evaluate, inspect, rollout, prune, demo):
     app.command()(command)
+
+
+def _show_release(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"dcn {metadata.version('dcn-ctr')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the release.", callback=_show_release)
+    ] = False,
+) -> None:
+    pass
 
 
 def run(arguments: Sequence[str] | None = None) -> None:
