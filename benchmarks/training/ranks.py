@@ -15,7 +15,7 @@ from benchmarks.training.bench import Bench, verdict
 from dcn_training.synthetic import write_log
 
 ROWS = {"long": 70_001, "short": 30_000, "valid": 20_000, "test": 100_000}
-SEEDS = (1, 2, 3)
+SEEDS = tuple(range(1, 11))  # three say too little of the noise
 PATIENCE_SECONDS = 120
 
 
