@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Sequence
-from importlib import metadata
 from typing import Annotated
 
 import typer
@@ -29,6 +28,8 @@ for command in (train, serve, predict, evaluate, inspect, rollout, prune, demo):
 
 def _show_release(wanted: bool) -> None:
     if wanted:
+        from importlib import metadata
+
         typer.echo(f"dcn {metadata.version('dcn-ctr')}")
         raise typer.Exit
 

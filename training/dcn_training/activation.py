@@ -52,12 +52,13 @@ class Activation:
             self._figures[_HEAD], result = head, torch.empty(len(matrix), 1)
             targets = matrix[:0], matrix_of(result)
         _forward(*layer, self._learned, self._norm.eps, float(self._norm.momentum), *targets)
-        self._layers = [layer]
+        self._layer = layer
         return result
 
     def backward(self, upstream: Tensor) -> list[Tensor]:
         """The gradients of the weight, the bias and the head. The inputs are replaced with their own."""
-        layer, given = self._layers.pop(), matrix_of(upstream)
+        layer, given = self._layer, matrix_of(upstream)
+        del self._layer  # so that the inputs can be freed
         sources = (layer[1][:0], given) if self._has_head else (given, _NO_LOGITS)
         return [torch.from_numpy(gradient) for gradient in _backward(*layer, *sources)]
 

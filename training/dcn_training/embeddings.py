@@ -41,14 +41,12 @@ class TableOptimiser:
 
     def update(self, parts: Sequence[Gradients], clock: Clock) -> None:
         """Take a step by the sum of every rank's gradients."""
-        touched, sums = parts[0]
-        if len(parts) > 1:
-            rows, gradients = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
-            touched, places = sparse.distinct(rows, self.state, 0)
-            whole, ends = np.ones(len(rows), np.float32), np.arange(len(rows) + 1, dtype=np.int32)
-            entries = lookup.Entries(touched, places, whole, ends, NO_ROWS)
-            sums = lookup.collect(self.learner._replace(first_column=0), entries, gradients)
-            sparse.catch_up(self.weights, self.state, touched, clock.step - 1, clock.forgetting)
+        rows, gradients = (np.concatenate(arrays) for arrays in zip(*parts, strict=True))
+        touched, places = sparse.distinct(rows, self.state, 0)
+        whole, ends = np.ones(len(rows), np.float32), np.arange(len(rows) + 1, dtype=np.int32)
+        entries = lookup.Entries(touched, places, whole, ends, NO_ROWS)
+        sums = lookup.collect(self.learner._replace(first_column=0), entries, gradients)
+        sparse.catch_up(self.weights, self.state, touched, clock.step - 1, clock.forgetting)
         sparse.update(self.weights, self.state, touched, sums, clock)
 
     def averaged(self, clock: Clock, mass: float) -> Table:
@@ -81,10 +79,8 @@ class Embeddings:
         """The fields' vectors side by side. `swaps` has a line for each feature and a column for each row."""
         embedded = torch.empty(len(block), self._width, dtype=dtype)
         if self.optimisers:
-            self._threads, examples = (
-                threads_for(embedded.numel()),
-                lookup.Examples(clicks, block.weights, self._click_rate),
-            )
+            self._threads = threads_for(embedded.numel())
+            examples = lookup.Examples(clicks, block.weights, self._click_rate)
             found = _found_in(block.encoded)
             table_jobs.look_up_all(
                 self._threads, self._jobs, found, swaps, examples, clock, matrix_of(embedded)

@@ -164,6 +164,13 @@ def _total(typing_context: Any, lanes: Any) -> Any:
     return numba.float32(lanes), emit
 
 
+def _where_nan(typing_context: Any, tested: Any, then: Any, otherwise: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_unordered("uno", arguments[0], arguments[0]), *arguments[1:])
+
+    return LANES_TYPE(tested, then, otherwise), emit
+
+
 # Lanes past the end of a row read as zero, and are not written.
 read: Callable[[Matrix, int, int], Lanes] = intrinsic(_read)
 write: Callable[[Matrix, int, int, Lanes], None] = intrinsic(_write)
@@ -182,13 +189,5 @@ paired: Callable[[Lanes, Lanes], Lanes] = _elementwise(
         builder.or_(_rounded(builder, first), builder.shl(_rounded(builder, second), _WORDS(16))), FLOATS
     )
 )
-
-
-def _where_nan(typing_context: Any, tested: Any, then: Any, otherwise: Any) -> Any:
-    def emit(context: Any, builder: Any, _: Any, arguments: Any) -> Any:
-        return builder.select(builder.fcmp_unordered("uno", arguments[0], arguments[0]), *arguments[1:])
-
-    return LANES_TYPE(tested, then, otherwise), emit
-
-
+# The second where the first is NaN, and the third elsewhere.
 where_nan: Callable[[Lanes, Lanes, Lanes], Lanes] = intrinsic(_where_nan)
