@@ -1,6 +1,7 @@
 """Turning requests away in bulk must look, to every caller, like turning them away one by one."""
 
 import json
+import math
 import random
 import select
 import socket
@@ -34,16 +35,20 @@ def pair():
         yield caller, served
 
 
-def refuse(pair, request, headers=USUAL, reply=b"<%b>" % FIRST_ID):
-    """Offer `request` after one with `headers` was refused. Also gives what is left unread, or unwritten."""
+def refuse(pair, request, headers=USUAL, reply=b"<%b>" % FIRST_ID, wait_ms=math.inf):
+    """Offer `request` after one with `headers` was refused.
+
+    Also gives what is left unread, or else unwritten, or else how much of the body is still to come.
+    """
     (caller, served), buffer = pair, np.zeros(2000 + len(reply), np.uint8)
     pattern = np.frombuffer(bytearray(pattern_of(memoryview(post(b"{}", *headers)), 2)), np.uint8)
     caller.sendall(request)
     select.select([served], [], [], 10)
     text = np.frombuffer(bytearray(reply), np.uint8)
-    done, unwritten = refuse_repeats(np.array([served.fileno()]), pattern, 1000, text, 1, buffer)
+    sockets = np.array([served.fileno()])
+    done, unwritten, to_come = refuse_repeats(sockets, pattern, 1000, wait_ms, text, 1, buffer)
     unread = served.recv(9999) if select.select([served], [], [], 0)[0] else b""
-    return done, unread or bytes(buffer[:unwritten])
+    return done, unread or bytes(buffer[:unwritten]) or to_come
 
 
 def test_a_repeat_may_differ_in_its_length_and_its_labels(pair):
@@ -53,7 +58,7 @@ def test_a_repeat_may_differ_in_its_length_and_its_labels(pair):
 
 
 def test_a_request_with_no_id_gets_the_next_one(pair):
-    assert refuse(pair, post(b"[]", KEY), [KEY]) == (1, b"")
+    assert refuse(pair, post(b"[]", KEY), [KEY]) == (1, 0)
     assert pair[0].recv(999) == b"<%b100>" % FIRST_ID[:-3]
 
 
@@ -62,8 +67,13 @@ def test_a_request_with_no_id_gets_the_next_one(pair):
     [
         (b"sesame", b"sesamE"),
         (b"/predict", b"/predicts"),
-        (b"Ms: 50", b"Ms: 500"),
-        (b"Length: 2", b"Length: 3"),  # not all here yet
+        (b"Ms: 50", b"Ms: -50"),
+        (b"Ms: 50", b"Ms: 5e9"),
+        (b"Ms: 50", b"Ms: 5.0.0"),
+        (b"Ms: 50", b"Ms: ."),
+        (b"Ms: 50", b"Ms: "),
+        (b"Ms: 50", b"Ms: 18446744073709551618"),
+        (b"Ms: 50", b"Ms: 50\r\nX-Deadline-Ms: 5000"),
         (b"Length: 2", b"Length: "),
         (b"Length: 2", b"Length: +2"),
         (b"Length: 2", b"Length: 18446744073709551618"),
@@ -82,6 +92,26 @@ def test_anything_else_is_left_unread(pair, old, new):
     assert refuse(pair, request) == (0, request)
 
 
+@pytest.mark.parametrize(
+    "deadline", ["0", "7", "20", "020", "20.", "20.09", "20.099999999999994", "20.11", "21", "999999999"]
+)
+@pytest.mark.parametrize("wait_ms", [0.5, 20.1, math.inf])
+def test_a_repeat_is_refused_only_if_its_own_deadline_is_too_near(pair, deadline, wait_ms):
+    request = post(b"{}", *USUAL[:-1], f"X-Deadline-Ms: {deadline}")
+    assert refuse(pair, request, wait_ms=wait_ms) == ((1, 0) if float(deadline) < wait_ms else (0, request))
+
+
+def test_a_request_with_no_deadline_is_refused_only_by_a_full_queue(pair):
+    request = post(b"{}", KEY)
+    assert refuse(pair, request, [KEY], wait_ms=1e9) == (0, request)
+
+
+@pytest.mark.parametrize("to_come", [1, 999, 1000])
+def test_a_repeat_is_refused_before_its_body_is_all_here(pair, to_come):
+    assert refuse(pair, post(b"x" * 1000, *USUAL)[:-to_come]) == (1, to_come)
+    assert pair[0].recv(999) == b"<first>"
+
+
 def test_a_body_past_the_limit_is_left_for_its_own_refusal(pair):
     request = post(b"x" * 1001, *USUAL)
     assert refuse(pair, request) == (0, request)
@@ -91,7 +121,7 @@ def test_what_a_full_socket_does_not_take_is_handed_back(pair):
     reply = b"<%b" % FIRST_ID + random.Random(0).randbytes(20_000_000)
     done, unwritten = refuse(pair, post(b"{}", KEY), [KEY], reply)
     pair[1].close()
-    assert not done and unwritten
+    assert done and unwritten
     assert (pair[0].makefile("rb").read() + unwritten)[1 + ID_BYTES :] == reply[1 + ID_BYTES :]
 
 
@@ -151,4 +181,56 @@ def test_callers_of_every_kind_get_their_own_replies_under_overload(demo_model):
         server.process.terminate()
         eventually(lambda: server.process.poll() is not None)
         assert server.process.returncode == 0
+        assert "Traceback" not in server.log_path.read_text()
+
+
+def test_each_caller_is_held_to_its_own_deadline(demo_model):
+    body, chance, by_doorman = json.dumps({"instances": candidates(200)}).encode(), random.Random(0), 0
+    with running_server(demo_model, "--max-wait-ms", 60_000) as server, ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server)) for _ in range(100)]
+        for _ in range(15):
+            deadlines = [chance.choice([chance.uniform(5e4, 6e4), chance.uniform(0, 0.01)]) for _ in wires]
+            for wire, deadline in zip(wires, deadlines, strict=True):
+                wire.send(post(body, f"X-Deadline-Ms: {deadline:f}"))
+            for wire, deadline in zip(wires, deadlines, strict=True):
+                reply = wire.reply()
+                assert reply.status_code == (200 if deadline > 1 else 503)
+                assert deadline > 1 or reply.json()["detail"][0]["type"] == "deadline_exceeded"
+                by_doorman += len(reply.headers["x-request-id"]) == ID_BYTES
+    assert by_doorman > 50
+
+
+def test_the_rest_of_a_refused_body_is_skipped_and_may_not_stall(demo_model):
+    request, early = post(json.dumps({"instances": candidates(200)}).encode()), []
+    flags = "--max-wait-ms", 0.01
+    with running_server(demo_model, *flags, env={"DCN_UPLOAD_TIMEOUT": "3"}) as server, ExitStack() as stack:
+        wires = [stack.enter_context(Wire(server)) for _ in range(100)]
+
+        def two_were_refused_early():
+            slow = wires[-10:]
+            for wire in wires:
+                wire.send(request[:-100] if wire in slow else request)
+            for wire in wires[:-10]:
+                wire.reply()
+            for wire in slow:
+                if select.select([wire.socket], [], [], 0)[0]:
+                    if len(wire.reply().headers["x-request-id"]) == ID_BYTES and len(early) < 2:
+                        early.append(wire)
+                        wires.remove(wire)
+                    else:
+                        wire.send(request[-100:])
+                else:
+                    wire.send(request[-100:])
+                    wire.reply()
+            for wire in wires:  # only a whole request brings a connection to the doorman
+                wire.send(request)
+            for wire in wires:
+                wire.reply()
+            return len(early) == 2
+
+        eventually(two_were_refused_early)
+        goes_on, stalls = early
+        goes_on.send(request[-100:] + request)
+        assert goes_on.reply().status_code == 200
+        assert stalls.is_closed()  # with no second reply
         assert "Traceback" not in server.log_path.read_text()

@@ -97,6 +97,14 @@ class Protocol(asyncio.BufferedProtocol):
     def is_idle(self) -> bool:
         return self._is_between_requests() and not self._transport.get_write_buffer_size()
 
+    def skip_body(self, size: int, reply: Reply) -> None:
+        """So much is still to come of a request that has had its `reply`. The parser can count it off."""
+        finished, self._finished = self._finished, True  # so that this head makes no call
+        self._feed(b"POST / HTTP/1.1\r\nContent-Length: %d\r\n\r\n" % size)
+        self._finished = finished
+        self._arriving = Call(b"POST", b"/", {}, self._began, self._write_replies)
+        self._arriving.reply = reply
+
     def read_again(self, unwritten: bytes) -> None:
         self._written = monotonic()
         if not self._transport.is_closing():

@@ -7,6 +7,7 @@ the core. Here they cost little more than the kernel's reading and writing.
 import asyncio
 import secrets
 import select
+from math import inf
 from os import readv
 from time import monotonic
 from typing import Protocol
@@ -14,8 +15,9 @@ from typing import Protocol
 import numpy as np
 
 from dcn.compiled import Bytes, Integers
-from dcn_service.calls import Call
-from dcn_service.gateway import Gateway
+from dcn_service.calls import Call, Reply
+from dcn_service.gateway import SHED, Gateway
+from dcn_service.queueing import reason_for
 from dcn_service.repeats import ID_BYTES, pattern_of, refuse_repeats
 from dcn_service.wire import BUFFER, bytes_of
 
@@ -29,6 +31,8 @@ class Guest(Protocol):
         """Whether it is between two requests, with every reply written."""
 
     def buffer_updated(self, nbytes: int) -> None: ...
+
+    def skip_body(self, size: int, reply: Reply) -> None: ...
 
     def read_again(self, unwritten: bytes) -> None: ...
 
@@ -46,11 +50,11 @@ class Doorman:
         asyncio.get_running_loop().add_reader(self._poller, self._attend)
         self._pattern = np.zeros(0, np.uint8)
         # Now, since there will be no time to compile it when it is needed.
-        refuse_repeats(np.zeros(0, np.int64), self._pattern, 0, _BUFFER, 0, _BUFFER)
+        refuse_repeats(np.zeros(0, np.int64), self._pattern, 0, 0.0, _BUFFER, 0, _BUFFER)
 
     def takes(self, socket: int, guest: Guest, call: Call, request: memoryview) -> bool:
         """Whether the guest is to leave its reading to the doorman, after `call` has been refused."""
-        if call.reply is not self._gateway.shed(call):
+        if call.reply not in SHED.values():
             return False
         self._latest = monotonic()
         if self._may_learn:
@@ -85,26 +89,37 @@ class Doorman:
                 self._hand_over(socket)
         sockets, at = np.array(ready, np.int64), 0
         while at < len(ready):
-            done, unwritten = self._refuse(sockets[at:])
-            at += done
-            if unwritten:
-                self.release(ready[at], bytes(BUFFER[:unwritten]))
-            elif at < len(ready):
+            done = self._refuse(sockets, at)
+            if not done:
                 self._hand_over(ready[at])
-            at += 1
+            at += done or 1
 
-    def _refuse(self, sockets: Integers) -> tuple[int, int]:
-        if not self._refused or not (reply := self._gateway.shed(self._refused)):
-            return 0, 0
-        if id(reply) not in self._replies:  # there are a few, and the gateway keeps them for good
+    def _refuse(self, sockets: Integers, at: int) -> int:
+        """How many in a row were turned away."""
+        queue, call = self._gateway.queue, self._refused
+        wait = queue.wait(0)
+        if not call or not wait or wait < call.deadline == inf:
+            return 0
+        reply = SHED[reason_for(wait), call.route.form]
+        if id(reply) not in self._replies:
             first_id = f"{secrets.token_hex(6)}-".encode().ljust(ID_BYTES, b"0")
             text = bytes_of(reply, first_id, is_last=False)
             self._replies[id(reply)] = np.frombuffer(bytearray(text), np.uint8), text.index(first_id)
         (answer, id_at), longest = self._replies[id(reply)], self._gateway.settings.max_body_bytes
-        done, unwritten = refuse_repeats(sockets, self._pattern, longest, answer, id_at, _BUFFER)
-        self._gateway.monitor.replied(self._refused.route.label, reply.status, 0.0, done + bool(unwritten))
-        self._latest = monotonic()
-        return done, unwritten
+        done, unwritten, unread = refuse_repeats(
+            sockets[at:], self._pattern, longest, 1000 * wait, answer, id_at, _BUFFER
+        )
+        if not done:
+            return 0
+        queue.shedding, self._latest = True, monotonic()
+        self._gateway.monitor.replied(call.route.label, reply.status, 0.0, done)
+        last = int(sockets[at + done - 1])
+        if unread:
+            self._unsettled.add(last)
+            self._guests[last].skip_body(unread, reply)
+        if unwritten:
+            self.release(last, bytes(BUFFER[:unwritten]))
+        return done
 
     def _hand_over(self, socket: int) -> None:
         try:

@@ -34,7 +34,7 @@ _NO_KEY = Refusal(
 _NOT_POST = Refusal(405, "method_not_allowed", "use POST", (), ((b"allow", b"POST"),))
 _FULL = unavailable("overloaded", "the service holds too many uploads; try again, or another replica")
 _GONE = Reply(499, b"")  # as nginx counts a caller who has left
-_SHED: dict[object, Reply] = {
+SHED: dict[object, Reply] = {  # made once, since overload calls for so many
     (it, form): form(it) for it in (OVERLOADED, TOO_LATE) for form in (Refusal.as_detail, Refusal.as_error)
 }
 
@@ -49,7 +49,7 @@ class Gateway:
         settings = self.settings = scorer.settings
         self.monitor, self._others = scorer.monitor, others
         self._key = settings.api_key.encode() if settings.api_key else None
-        self._queue = Queue(settings.max_wait_ms / 1000, scorer.steps, self.finish)
+        self.queue = Queue(settings.max_wait_ms / 1000, scorer.steps, self.finish)
         self._most_held = max(settings.max_buffered_bytes, settings.max_body_bytes)
         self._held = 0  # bytes, of all bodies
         self._id_form, self._ids = secrets.token_hex(6).encode() + b"-%x", itertools.count()
@@ -72,14 +72,9 @@ class Gateway:
             refusal = _NOT_POST
         elif route.adapter:
             refusal = _set_deadline(call) if b"x-deadline-ms" in headers else None
-            refusal = refusal or self._queue.refusal(call, size)
+            refusal = refusal or self.queue.refusal(call, size)
         if refusal:
             self.finish(call, refusal)
-
-    def shed(self, call: Call) -> Reply | None:
-        """The reply that a small call like this one would get now, if it would be turned away."""
-        refusal = self._queue.refusal(call, 0)
-        return _SHED[refusal, call.route.form] if refusal else None
 
     def receive(self, call: Call, part: bytes) -> None:
         size = len(call.body) + len(part)
@@ -98,9 +93,9 @@ class Gateway:
 
     def dispatch(self, call: Call) -> None:
         if call.route.adapter:
-            self._queue.add(call)
+            self.queue.add(call)
         else:
-            self._queue.others_wait = True
+            self.queue.others_wait = True
             task = asyncio.create_task(self._pass_on(call))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
@@ -113,7 +108,7 @@ class Gateway:
             return
         now = monotonic()
         if isinstance(reply, Refusal):
-            reply = _SHED.get((reply, call.route.form)) or self._refuse(call, reply, now)
+            reply = SHED.get((reply, call.route.form)) or self._refuse(call, reply, now)
         self._held -= len(call.body)
         call.reply, call.body, call.steps, call.notes = reply, b"", None, None
         self.monitor.replied(call.route.label, reply.status, now - call.arrived)

@@ -9,6 +9,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Generator
 from functools import cached_property
+from math import inf
 from time import monotonic
 
 from dcn_service.calls import Call, Refusal, Reply, unavailable
@@ -21,6 +22,10 @@ SCORING_SHARE = 3  # under overload, scoring gets this many times as long as tur
 
 OVERLOADED = unavailable("overloaded", "the service is overloaded; try again, or another replica")
 TOO_LATE = unavailable("deadline_exceeded", "the request could not be scored within its X-Deadline-Ms")
+
+
+def reason_for(wait: float) -> Refusal:
+    return OVERLOADED if wait == inf else TOO_LATE
 
 
 class _Lane(deque[Call]):
@@ -44,7 +49,8 @@ class Queue:
     ) -> None:
         self._max_wait, self._score, self._finish = max_wait, score, finish
         self._small, self._large = _Lane(), _Lane()
-        self._running = self._shedding = self._gave_way = False
+        self._running = self._gave_way = False
+        self.shedding = False  # some request has been turned away since the last turn
         self.others_wait = False  # such as a health check, which should not sit out a long turn
         self._paused = 0.0
 
@@ -52,16 +58,21 @@ class Queue:
     def _soon(self) -> Callable[[Callable[[], None]], object]:
         return asyncio.get_running_loop().call_soon
 
-    def refusal(self, call: Call, size: float) -> Refusal | None:
-        """Why a request should not join. It is asked before the body is read, so that a no costs little."""
+    def wait(self, size: float) -> float:
+        """The seconds that a request must have to spare to join: none behind a few, endless if it is full."""
         lane = self._small if size <= SMALL_BYTES else self._large
         if len(lane) < HANDFUL:
-            return None
+            return 0
         wait = len(lane) * lane.seconds * (2 if self._small and self._large else 1)
-        if wait <= self._max_wait and call.arrived + wait <= call.deadline:
+        return wait if wait <= self._max_wait else inf
+
+    def refusal(self, call: Call, size: float) -> Refusal | None:
+        """Why a request should not join. It is asked before the body is read, so that a no costs little."""
+        wait = self.wait(size)
+        if wait < inf and call.arrived + wait <= call.deadline:
             return None
-        self._shedding = True
-        return OVERLOADED if wait > self._max_wait else TOO_LATE
+        self.shedding = True
+        return reason_for(wait)
 
     def add(self, call: Call) -> None:
         if refusal := self.refusal(call, len(call.body)):
@@ -77,14 +88,14 @@ class Queue:
 
         That is cheaper than one by one, and the other half is work for while their callers send more.
         """
-        self._gave_way = self._shedding and self.others_wait and not self._gave_way
+        self._gave_way = self.shedding and self.others_wait and not self._gave_way
         self.others_wait = False
         if self._gave_way:
             self._soon(self._run)
             return
         now = until = monotonic()
-        if self._shedding:
-            self._shedding = False
+        if self.shedding:
+            self.shedding = False
             until += min(SCORING_SHARE * (now - self._paused), self._max_wait / 2)
         try:
             if self._large:
