@@ -103,6 +103,36 @@ def test_at_five_times_capacity_waiting_is_bounded_and_no_work_is_wasted(bench, 
     assert bench.answered[-1][:2] == ("after", "ok")
 
 
+def test_under_overload_a_deadline_is_refused_at_once_and_not_after_waiting(bench):
+    async def run():
+        sent = 0
+        while bench.now < 2:
+            for _ in range(int(bench.now * 5000) + 1 - sent):
+                sent += 1
+                if bench.send("load", 1, deadline=bench.now + 0.05).reply:
+                    bench.now += 0.00004  # a refusal takes time too
+            await asyncio.sleep(0)
+        await bench.until(sent)
+
+    asyncio.run(run())
+    outcomes = Counter((outcome, seconds > 0) for _, outcome, seconds in bench.answered)
+    assert outcomes["ok", True] > 1600
+    assert outcomes["deadline_exceeded", True] < 0.05 * outcomes["ok", True]
+
+
+def test_a_burst_that_fits_its_deadline_is_served(bench):
+    async def run():
+        for count in range(1, 201):  # so that the queue knows how long one takes
+            bench.send("usual", 1)
+            await bench.until(count)
+        for _ in range(48):
+            bench.send("burst", 1, deadline=bench.now + 0.05)
+        await bench.until(248)
+
+    asyncio.run(run())
+    assert {outcome for _, outcome, _ in bench.answered} == {"ok"}
+
+
 def test_one_slow_request_is_no_overload(bench):
     async def run():
         bench.send("slow", 40, large=True)

@@ -7,7 +7,6 @@ the core. Here they cost little more than the kernel's reading and writing.
 import asyncio
 import secrets
 import select
-from math import inf
 from os import readv
 from time import monotonic
 from typing import Protocol
@@ -98,7 +97,7 @@ class Doorman:
         """How many in a row were turned away."""
         queue, call = self._gateway.queue, self._refused
         wait = queue.wait(0)
-        if not call or not wait or wait < call.deadline == inf:
+        if not call or not wait or wait < call.deadline - call.arrived:  # one like it would now get in
             return 0
         reply = SHED[reason_for(wait), call.route.form]
         if id(reply) not in self._replies:

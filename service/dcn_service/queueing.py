@@ -53,6 +53,7 @@ class Queue:
         self.shedding = False  # some request has been turned away since the last turn
         self.others_wait = False  # such as a health check, which should not sit out a long turn
         self._paused = 0.0
+        self._scoring_part = 1.0  # of the time, lately: the rest goes to turning requests away
 
     @cached_property
     def _soon(self) -> Callable[[Callable[[], None]], object]:
@@ -64,7 +65,7 @@ class Queue:
         if len(lane) < HANDFUL:
             return 0
         wait = len(lane) * lane.seconds * (2 if self._small and self._large else 1)
-        return wait if wait <= self._max_wait else inf
+        return wait / self._scoring_part if wait <= self._max_wait else inf
 
     def refusal(self, call: Call, size: float) -> Refusal | None:
         """Why a request should not join. It is asked before the body is read, so that a no costs little."""
@@ -94,6 +95,7 @@ class Queue:
             self._soon(self._run)
             return
         now = until = monotonic()
+        self._scoring_part = SCORING_SHARE / (SCORING_SHARE + 1) if self.shedding else 1.0
         if self.shedding:
             self.shedding = False
             until += min(SCORING_SHARE * (now - self._paused), self._max_wait / 2)
