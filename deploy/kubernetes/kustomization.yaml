@@ -8,6 +8,6 @@ resources:
   - training.yaml
 images:
   - name: dcn-serve # docker build --target serve
-    newTag: "0.3.0"
+    newTag: "0.3.1"
   - name: dcn-train # docker build --target train
-    newTag: "0.3.0"
+    newTag: "0.3.1"
