@@ -119,9 +119,11 @@ DAMAGES = [
 def faults(server: Server, shelf: Shelf, rate: float) -> Outcome:
     """Version 1 is serving. Damaged ones arrive and are mended, and then the folder itself is harmed."""
     workers, held_back = len(server.workers()), True
+    # Beforehand, since working out a version's right scores takes a whole core from the workers.
+    waiting = {number: shelf.prepare(number) for number, _ in enumerate(DAMAGES, 2)}
     with Load(server.port, shelf.posts, rate=rate) as load:
         for number, (damage, name) in enumerate(DAMAGES, 2):
-            path = shelf.prepare(number) / name
+            path = waiting[number] / name
             whole = path.read_bytes()
             damage(path)
             shelf.add(number)
