@@ -185,19 +185,23 @@ def test_callers_of_every_kind_get_their_own_replies_under_overload(demo_model):
 
 
 def test_each_caller_is_held_to_its_own_deadline(demo_model):
-    body, chance, by_doorman = json.dumps({"instances": candidates(200)}).encode(), random.Random(0), 0
+    body, chance, ids = json.dumps({"instances": candidates(200)}).encode(), random.Random(0), []
+    ample, spent_on_arrival = ["59000", "60000.25"], ["0", "0.000001", "0.00002"]
     with running_server(demo_model, "--max-wait-ms", 60_000) as server, ExitStack() as stack:
         wires = [stack.enter_context(Wire(server)) for _ in range(100)]
-        for _ in range(15):
-            deadlines = [chance.choice([chance.uniform(5e4, 6e4), chance.uniform(0, 0.01)]) for _ in wires]
+
+        def many_met_the_doorman():
+            deadlines = chance.choices(ample + spent_on_arrival, k=len(wires))
             for wire, deadline in zip(wires, deadlines, strict=True):
-                wire.send(post(body, f"X-Deadline-Ms: {deadline:f}"))
+                wire.send(post(body, f"X-Deadline-Ms: {deadline}"))
             for wire, deadline in zip(wires, deadlines, strict=True):
                 reply = wire.reply()
-                assert reply.status_code == (200 if deadline > 1 else 503)
-                assert deadline > 1 or reply.json()["detail"][0]["type"] == "deadline_exceeded"
-                by_doorman += len(reply.headers["x-request-id"]) == ID_BYTES
-    assert by_doorman > 50
+                assert reply.status_code == (200 if deadline in ample else 503)
+                assert deadline in ample or reply.json()["detail"][0]["type"] == "deadline_exceeded"
+                ids.append(reply.headers["x-request-id"])
+            return sum(len(it) == ID_BYTES for it in ids) > 200
+
+        eventually(many_met_the_doorman)
 
 
 def test_the_rest_of_a_refused_body_is_skipped_and_may_not_stall(demo_model):
