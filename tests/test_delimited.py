@@ -43,8 +43,10 @@ CRITEO = ("label", "I1", "I2", "C1")
         "ad,price,click\na,2.5,1,\nb,,0,\n",
         "ad,price,click\na,2.5,1\n\ufeffad,price,click\nb,,0\n",
         '"ad","price","click"\na,2.5,1\n\ufeff"ad","price","click"\nb,,0\n',
-        gzip.compress(CLEAN.encode()),
-        gzip.compress(b"ad,price,click\na,2.5,1\n") + gzip.compress(b"ad,price,click\nb,,0\n"),
+        # With no time in them, since these bytes name the test, and every worker must find the same names.
+        gzip.compress(CLEAN.encode(), mtime=0),
+        gzip.compress(b"ad,price,click\na,2.5,1\n", mtime=0)
+        + gzip.compress(b"ad,price,click\nb,,0\n", mtime=0),
     ],
 )
 def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, content):
@@ -72,8 +74,8 @@ def test_an_ordinary_file_reads_as_a_clean_one(tmp_path, content):
         (CLEAN.encode() + "é,1,0\n".encode("latin-1"), "line 4: this is not UTF-8"),
         (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "line 1: this is not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short or damaged"),
-        (gzip.compress(CLEAN.encode() + b"c,1,0\n" * 90_000)[:-4], "cut short or damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short or damaged"),
+        (gzip.compress(CLEAN.encode() + b"c,1,0\n" * 90_000, mtime=0)[:-4], "cut short or damaged"),
         ("", "is empty"),
         ("\n \n", "is empty"),
         ("ad;price;click\na;2,5;1\nb;1.234,5;0\n", "line 3, 'price': '1.234,5' is ambiguous"),
