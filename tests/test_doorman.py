@@ -217,15 +217,14 @@ def test_the_rest_of_a_refused_body_is_skipped_and_may_not_stall(demo_model):
             for wire in wires[:-10]:
                 wire.reply()
             for wire in slow:
-                if select.select([wire.socket], [], [], 0)[0]:
-                    if len(wire.reply().headers["x-request-id"]) == ID_BYTES and len(early) < 2:
-                        early.append(wire)
-                        wires.remove(wire)
-                    else:
-                        wire.send(request[-100:])
-                else:
+                if not select.select([wire.socket], [], [], 0)[0]:
                     wire.send(request[-100:])
                     wire.reply()
+                elif len(wire.reply().headers["x-request-id"]) == ID_BYTES and len(early) < 2:
+                    early.append(wire)
+                    wires.remove(wire)
+                else:
+                    wire.send(request[-100:])
             for wire in wires:  # only a whole request brings a connection to the doorman
                 wire.send(request)
             for wire in wires:

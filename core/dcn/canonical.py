@@ -202,7 +202,7 @@ def key_of(start: int, length: int, salt: int) -> int:
 
 
 @compiled
-def _parse_number(start: int, end: int) -> tuple[float, int]:
+def parse_number(start: int, end: int) -> tuple[float, int]:
     if start == end:
         return math.nan, 0
     sign = -1.0 if byte_at(start) == 45 else 1.0
@@ -257,7 +257,7 @@ def number(tag: int, value: int, text: int) -> tuple[float, int]:
     if tag != TEXT and tag != NORMAL:
         return plain_number(tag, value), 0
     start, end = trimmed(value, text)
-    real, fault = _parse_number(start, end)
+    real, fault = parse_number(start, end)
     if fault and tag == TEXT and (byte_at(start) | byte_at(end - 1)) >= 0x80:
         fault = NEEDS_PYTHON  # it may be a no-break space
     return real, fault

@@ -100,7 +100,7 @@ class Doorman:
         if not call or not wait or wait < call.deadline - call.arrived:  # one like it would now get in
             return 0
         reply = SHED[reason_for(wait), call.route.form]
-        if id(reply) not in self._replies:
+        if id(reply) not in self._replies:  # there are a few, and `SHED` keeps them for good
             first_id = f"{secrets.token_hex(6)}-".encode().ljust(ID_BYTES, b"0")
             text = bytes_of(reply, first_id, is_last=False)
             self._replies[id(reply)] = np.frombuffer(bytearray(text), np.uint8), text.index(first_id)

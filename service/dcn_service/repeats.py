@@ -14,6 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
+from dcn.canonical import parse_number
 from dcn.compiled import Bytes, Integers, address_of, compiled, emit_call, inlined
 
 ID_BYTES = 28
@@ -99,8 +100,8 @@ def refuse_repeats(
 @inlined
 def _match(pattern: Bytes, request: Bytes, size: int) -> tuple[int, int, float, int, int]:
     """The head's size or zero, the body's length, the deadline, and where any id starts and stops."""
-    at = length = id_first = id_stop = differences = 0
-    deadline_ms = np.inf
+    at = id_first = id_stop = differences = 0
+    length, deadline_ms = 0.0, np.inf
     for expected in pattern:
         if at >= size:
             return 0, 0, 0.0, 0, 0
@@ -115,11 +116,10 @@ def _match(pattern: Bytes, request: Bytes, size: int) -> tuple[int, int, float, 
         elif expected == _ID:
             id_first, id_stop = first, at
         elif expected == _DEADLINE:
-            deadline_ms = _number(request, first, at)
             if at < size and request[at] == _POINT:
-                first, at = at + 1, _end_of(_FRACTION, request, at + 1, size)
-                deadline_ms += _number(request, first, at) / 10 ** (at - first)
-    return 0 if differences else at, length, deadline_ms, id_first, id_stop
+                at = _end_of(_FRACTION, request, at + 1, size)
+            deadline_ms = _number(request, first, at)
+    return (0, 0, 0.0, 0, 0) if differences else (at, int(length), deadline_ms, id_first, id_stop)
 
 
 @inlined
@@ -132,11 +132,9 @@ def _end_of(value: int, request: Bytes, at: int, size: int) -> int:
 
 
 @inlined
-def _number(digits: Bytes, first: int, stop: int) -> int:
-    number = 0
-    for at in range(first, stop):
-        number = number * 10 + digits[at] - _ZERO
-    return number
+def _number(request: Bytes, first: int, stop: int) -> float:
+    """NaN if there are no digits, and then the head does not match."""
+    return parse_number(address_of(request) + first, address_of(request) + stop)[0]
 
 
 @inlined
