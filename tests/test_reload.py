@@ -11,6 +11,7 @@ import pytest
 from benchmarks.soak import reloading
 from dcn.manifest import TABLES_FILE
 from dcn.rollout import ROLLOUT_FILE
+from dcn.store import no_pause
 from dcn_service.metrics import Monitor
 from dcn_service.models import GUARD_SECONDS, Follower, ModelSet
 from dcn_service.settings import ServiceSettings
@@ -26,8 +27,8 @@ def shelf(tmp_path, demo_model):
     return demo_shelf(tmp_path, demo_model, 1, 2, 3)
 
 
-def following(model, prepare=lambda loaded: None):
-    follower = Follower(ServiceSettings(model=model), prepare)
+def following(model, prepare=lambda loaded: None, pause=no_pause):
+    follower = Follower(ServiceSettings(model=model), prepare, pause)
     return follower.look
 
 

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -33,11 +32,18 @@ NEVER_SERVED = frozenset({WEIGHTS_FILE, REPORT_FILE, VALUES_FILE})
 _LOCK_FILE = ".lock"
 _LAST_FILE = ".last-version"  # so that a deleted version's number is not given to another model
 _SCRATCH = ".draft-"
-_STRETCH_BYTES, _PAUSE_SECONDS = 1 << 17, 0.0005
+_NUMBER = re.compile(r"[1-9][0-9]{0,14}")
+_STRETCH_BYTES = 1 << 17
+
+Pause = Callable[[], None]  # for a server whose cores also answer requests
 
 
-def number_of(version: Path) -> int | None:
-    return int(version.name) if re.fullmatch(r"[1-9][0-9]{0,14}", version.name) else None
+def no_pause() -> None:
+    pass
+
+
+def number_of(version: Path | os.DirEntry[str]) -> int | None:
+    return int(version.name) if _NUMBER.fullmatch(version.name) else None
 
 
 def is_version(path: Path) -> bool:
@@ -48,7 +54,8 @@ def is_version(path: Path) -> bool:
 def versions(model: Path) -> list[int]:
     """The numbers of the version folders, whole or not, in rising order."""
     try:
-        return sorted(number for path in model.iterdir() if (number := number_of(path)) and path.is_dir())
+        with os.scandir(model) as entries:  # it tells folders from files with no further system call
+            return sorted(number for entry in entries if (number := number_of(entry)) and entry.is_dir())
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -60,7 +67,7 @@ def survey(model: Path) -> tuple[list[int], Rollout]:
     return versions(model), Rollout.read(model)
 
 
-def verify(version: Path, *, gently: bool = False) -> Manifest:
+def verify(version: Path, pause: Pause = no_pause) -> Manifest:
     """The manifest of a version whose files are all there and unchanged."""
     manifest = Manifest.read(version)
     if GRAPH_FILE not in manifest.files:
@@ -70,20 +77,19 @@ def verify(version: Path, *, gently: bool = False) -> Manifest:
             if (size := (version / name).stat().st_size) != record.size:
                 raise ModelError(f"{version / name} has {size} bytes, not {record.size}")
         for name, record in manifest.files.items():
-            if name not in NEVER_SERVED and _record_of(version / name, gently) != record:
+            if name not in NEVER_SERVED and _record_of(version / name, pause) != record:
                 raise ModelError(f"{version / name} has changed since it was published: wrong checksum")
     except OSError as error:
         raise ModelError(f"{error.filename or version} cannot be read: {error.strerror}") from None
     return manifest
 
 
-def checksum(file: io.FileIO, gently: bool) -> str:
-    """SHA-256. `gently` pauses between short stretches, for a server whose cores also answer requests."""
+def checksum(file: io.FileIO, pause: Pause) -> str:
+    """SHA-256, with a `pause` after each short stretch."""
     digest, buffer = hashlib.sha256(), memoryview(bytearray(_STRETCH_BYTES))
     while size := file.readinto(buffer):
         digest.update(buffer[:size])
-        if gently:
-            time.sleep(_PAUSE_SECONDS)
+        pause()
     return digest.hexdigest()
 
 
@@ -257,9 +263,9 @@ def _replace(path: Path, text: str) -> None:
     _sync(path.parent)
 
 
-def _record_of(path: Path, gently: bool = False) -> FileRecord:
+def _record_of(path: Path, pause: Pause = no_pause) -> FileRecord:
     with path.open("rb", 0) as file:
-        return FileRecord(sha256=checksum(file, gently), size=file.tell())
+        return FileRecord(sha256=checksum(file, pause), size=file.tell())
 
 
 def _sync(path: Path) -> None:

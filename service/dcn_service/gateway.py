@@ -50,6 +50,7 @@ class Gateway:
         self.monitor, self._others = scorer.monitor, others
         self._key = settings.api_key.encode() if settings.api_key else None
         self.queue = Queue(settings.max_wait_ms / 1000, scorer.steps, self.finish)
+        scorer.models.background.waiting = self.queue.waiting
         self._most_held = max(settings.max_buffered_bytes, settings.max_body_bytes)
         self._held = 0  # bytes, of all bodies
         self._id_form, self._ids = secrets.token_hex(6).encode() + b"-%x", itertools.count()

@@ -51,14 +51,14 @@ class MappedFiles:
             self._altered = True
         return self._altered
 
-    def recheck(self) -> None:
+    def recheck(self, pause: store.Pause) -> None:
         """Read again any file that may have been written to and then given its old time back."""
         try:
             for descriptor, then in self._files.items():
                 if not self.altered() and (now := os.fstat(descriptor)).st_ctime_ns != then.st_ctime_ns:
                     with open(descriptor, "rb", 0, closefd=False) as file:
                         file.seek(0)
-                        if store.checksum(file, gently=True) != self._checksums[descriptor]:
+                        if store.checksum(file, pause) != self._checksums[descriptor]:
                             self._altered = True
                     if not self.altered():
                         self._files[descriptor] = now
@@ -81,13 +81,14 @@ class Loaded:
     extras: dict[str, Any] = field(default_factory=dict)  # whatever the routes keep for each version
 
 
-def load(path: Path, name: str, version: int, fingerprint: Fingerprint, *, gently: bool = False) -> Loaded:
+def load(path: Path, name: str, version: int, fingerprint: Fingerprint, pause: store.Pause) -> Loaded:
     """Check the files, open them and replay the stored requests. `fingerprint` was taken before."""
-    manifest = store.verify(path, gently=gently)
+    manifest = store.verify(path, pause)
     files = MappedFiles(path, manifest)
     if fingerprint_of(path) != fingerprint:
         raise ModelError(f"{path} changed while it was being checked")
     predictor = Predictor(path, manifest)
+    pause()
     if fingerprint_of(path) != fingerprint:
         raise ModelError(f"{path} changed while it was being opened")
     predictor.replay_checks()

@@ -15,6 +15,7 @@ from dcn import store
 from dcn.errors import ModelError
 from dcn.manifest import MANIFEST_FILE, Manifest
 from dcn.rollout import Rollout
+from dcn_service.background import Background
 from dcn_service.loading import Fingerprint, Loaded, fingerprint_of, load
 from dcn_service.metrics import Monitor
 from dcn_service.settings import ServiceSettings
@@ -46,7 +47,8 @@ class ModelSet:
         self.active: Loaded | None = None
         self.loaded: dict[int, Loaded] = {}
         self._monitor, self._poll_seconds = monitor, settings.poll_seconds
-        self._follower = Follower(settings, prepare)
+        self.background = Background()
+        self._follower = Follower(settings, prepare, self.background.pause)
         self._lineup = Lineup()
         self._canary: Loaded | None = None
         self._guard_due = 0.0
@@ -83,7 +85,7 @@ class ModelSet:
         while True:
             self._wake.clear()
             try:
-                self._switch(await asyncio.to_thread(self._follower.look))
+                self._switch(await self.background.run(self._follower.look))
                 if not self._follower.settled:
                     continue
             except Exception:  # whatever the folder holds, reloading must outlive it
@@ -130,9 +132,11 @@ def _draw(canary: int, routing_key: bytes | None) -> float:
 class Follower:
     """Works out the lineup from the folder, loading what it must. Only one thread uses it at a time."""
 
-    def __init__(self, settings: ServiceSettings, prepare: Callable[[Loaded], None]) -> None:
+    def __init__(
+        self, settings: ServiceSettings, prepare: Callable[[Loaded], None], pause: store.Pause
+    ) -> None:
         self.settled = False  # whether the last look left nothing to do
-        self._prepare = prepare
+        self._prepare, self._give_way = prepare, pause
         self._folder, self._name = Path(os.path.abspath(settings.model)), settings.name  # noqa: PTH100
         self._alone: int | None = None  # the version's number, if the folder is one version's
         self._present: list[int] = []
@@ -147,9 +151,11 @@ class Follower:
 
     def look(self) -> Lineup:
         """A look that changes the active version loads no spare ones, which would delay the switch."""
+        self._pause()
         self._retired.clear()  # freed here and not on the loop, since unmapping a large table takes a while
         self._events = []
         readable = self._survey()
+        self._pause()
         accepted = self._accepted()
         for number, (_, loaded) in list(self._held.items()):
             if loaded.files.altered():
@@ -193,10 +199,15 @@ class Follower:
         faults = {"version": len(pressing), "rollout": int(not readable)}
         return Lineup(roles, rollout.share, faults, self._events)
 
+    def _pause(self) -> None:
+        """With no version serving, requests gain nothing from it."""
+        if self._active:
+            self._give_way()
+
     def _without_successor(self, roles: dict[str, Loaded], *, explain: bool) -> None:
         """Nothing in the folder can serve, so what is in memory serves on, as long as it is unchanged."""
         if self._active:
-            self._active.files.recheck()
+            self._active.files.recheck(self._pause)
         if self._active and not self._active.files.altered():
             roles["active"] = self._active
             self._refused.setdefault(self._active.version, (frozenset(), 0.0))
@@ -235,6 +246,7 @@ class Follower:
                     names[number] = self._names[number]
                 else:
                     manifest = Manifest.read(self._path(number))
+                    self._pause()
                     names[number] = changed, frozenset((*manifest.names, *manifest.accepted))
         self._names = names
         return frozenset().union(*(known for _, known in names.values()))
@@ -247,10 +259,11 @@ class Follower:
             return None
         kept = held[1] if held and held[0] == fingerprint else None
         try:
-            loaded = kept or load(path, self._model_name(), number, fingerprint, gently=bool(self._active))
+            loaded = kept or load(path, self._model_name(), number, fingerprint, self._pause)
             others = accepted.union(loaded.predictor.manifest.accepted).difference(loaded.predictor.names)
             if loaded is not kept or others != loaded.accepted:
                 loaded = replace(loaded, accepted=others, extras={})
+                self._pause()
                 self._prepare(loaded)
         except Exception as error:  # however a version fails, the others must serve on
             self._refused[number] = fingerprint, time.monotonic() + RETRY_SECONDS

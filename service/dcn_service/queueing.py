@@ -59,6 +59,9 @@ class Queue:
     def _soon(self) -> Callable[[Callable[[], None]], object]:
         return asyncio.get_running_loop().call_soon
 
+    def waiting(self) -> int:
+        return len(self._small) + len(self._large)
+
     def wait(self, size: float) -> float:
         """The seconds that a request must have to spare to join: none behind a few, endless if it is full."""
         lane = self._small if size <= SMALL_BYTES else self._large
