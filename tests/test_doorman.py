@@ -6,6 +6,7 @@ import random
 import select
 import socket
 import sys
+import time
 from collections import Counter
 from contextlib import ExitStack
 
@@ -236,4 +237,20 @@ def test_the_rest_of_a_refused_body_is_skipped_and_may_not_stall(demo_model):
         goes_on.send(request[-100:] + request)
         assert goes_on.reply().status_code == 200
         assert stalls.is_closed()  # with no second reply
+        assert "Traceback" not in server.log_path.read_text()
+
+
+def test_a_caller_who_is_only_ever_refused_is_not_idle_until_it_stops(demo_model):
+    request, keep_alive = post(json.dumps({"instances": candidates(200)}).encode()), 3
+    flags, env = ("--max-wait-ms", 0.01), {"DCN_KEEP_ALIVE_SECONDS": str(keep_alive)}
+    with running_server(demo_model, *flags, env=env) as server, ExitStack() as stack:
+        wires, end = (
+            [stack.enter_context(Wire(server)) for _ in range(100)],
+            time.monotonic() + keep_alive + 1,
+        )
+        while time.monotonic() < end:
+            for wire in wires:
+                wire.send(request)
+            assert {wire.reply().status_code for wire in wires} <= {200, 503}
+        assert all(wire.is_closed() for wire in wires)
         assert "Traceback" not in server.log_path.read_text()

@@ -6,6 +6,7 @@ import random
 import shutil
 import time
 
+import httpx
 import pytest
 
 from benchmarks.soak import reloading
@@ -14,6 +15,7 @@ from dcn.rollout import ROLLOUT_FILE
 from dcn.store import no_pause
 from dcn_service.metrics import Monitor
 from dcn_service.models import GUARD_SECONDS, Follower, ModelSet
+from dcn_service.routes import HEALTH
 from dcn_service.settings import ServiceSettings
 from servers import running_server
 from shelves import demo_shelf
@@ -73,6 +75,22 @@ def test_the_service_waits_for_its_first_version(tmp_path, demo_model):
         shelf.add(1)
         reloading.await_version(server, 1)
         assert server.get("/health/ready").status_code == 200
+
+
+def test_a_repeated_health_check_is_answered_alike_until_no_version_serves(tmp_path, demo_model):
+    shelf = demo_shelf(tmp_path, demo_model, 1)
+    with running_server(shelf.model) as server:
+        for path in HEALTH:
+            before = server.metric("dcn_requests_total", route=path, status="200")
+            first, again = server.get(path), server.get(path)
+            assert first.headers.pop("x-request-id") != again.headers.pop("x-request-id")
+            assert (again.status_code, again.headers, again.json()) == (200, first.headers, first.json())
+            assert server.metric("dcn_requests_total", route=path, status="200") == before + 2
+            assert httpx.post(first.url).status_code == 405
+        reloading.overwrite(shelf.model / "1" / TABLES_FILE)
+        time.sleep(2 * GUARD_SECONDS)
+        for path in HEALTH * 2:
+            assert server.get(path).status_code == (503 if path.endswith("ready") else 200)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -8,6 +8,6 @@ resources:
   - training.yaml
 images:
   - name: dcn-serve # docker build --target serve
-    newTag: "0.3.1"
+    newTag: "0.3.2"
   - name: dcn-train # docker build --target train
-    newTag: "0.3.1"
+    newTag: "0.3.2"

@@ -39,8 +39,8 @@ class Protocol(asyncio.BufferedProtocol):
         self._doorman: Doorman | None = app_state.get("doorman")
         self._connections: set[Any] = server_state.connections
         self._loop = _loop or asyncio.get_running_loop()
-        self._idle_seconds = config.timeout_keep_alive
-        self._upload_seconds = self._gateway.settings.upload_timeout
+        self._idle_seconds: float = config.timeout_keep_alive
+        self._upload_seconds: float = self._gateway.settings.upload_timeout
         self._parser: httptools.HttpRequestParser | None = self._new_parser()
         self._calls: deque[Call] = deque()  # whose replies have not been written
         self._arriving: Call | None = None  # whose body is being read
@@ -233,16 +233,20 @@ class Protocol(asyncio.BufferedProtocol):
             self._write(refusal.as_detail(), b"-", is_last=True)
         self._write_replies()
 
+    def _due(self, stuck: bool) -> float:
+        """When the caller has taken too long to read its replies, to finish a request or to start one."""
+        if stuck:
+            return self._written + self._upload_seconds
+        if self._began < math.inf:
+            return self._began + self._upload_seconds
+        return math.inf if self._calls else self._written + self._idle_seconds
+
     def _check_time(self) -> None:
         """One timer for the connection's life, since setting one for each request takes too long."""
-        self._leave_doorman()  # who keeps no time
         now, stuck = monotonic(), self._blocked or self._transport.is_closing()
-        if stuck:  # the caller does not read its replies
-            due = self._written + self._upload_seconds
-        elif self._began < math.inf:
-            due = self._began + self._upload_seconds
-        else:
-            due = math.inf if self._calls else self._written + self._idle_seconds
+        if self._due(stuck) <= now:
+            self._leave_doorman()  # who does not note when it writes
+        due = self._due(stuck)
         wait = due - now if due > now else math.inf
         self._timer = self._loop.call_later(
             min(wait, self._upload_seconds, self._idle_seconds), self._check_time

@@ -46,7 +46,9 @@ class Doorman:
         self._latest = 0.0  # when a request was last turned away
         self._replies: dict[int, tuple[Bytes, int]] = {}
         self._poller = select.epoll()
-        asyncio.get_running_loop().add_reader(self._poller, self._attend)
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._loop.add_reader(self._poller, self._attend)
         self._pattern = np.zeros(0, np.uint8)
         # Now, since there will be no time to compile it when it is needed.
         refuse_repeats(np.zeros(0, np.int64), self._pattern, 0, 0.0, _BUFFER, 0, _BUFFER)
@@ -65,6 +67,7 @@ class Doorman:
         if socket in self._guests:
             return False
         self._poller.register(socket, select.EPOLLIN)
+        self._timer = self._timer or self._loop.call_later(_CALM_SECONDS, self._check_calm)
         self._guests[socket] = guest
         self._unsettled.add(socket)
         return True
@@ -75,11 +78,14 @@ class Doorman:
             self._unsettled.discard(socket)
             guest.read_again(unwritten)
 
-    def _attend(self) -> None:
-        if monotonic() > self._latest + _CALM_SECONDS:
+    def _check_calm(self) -> None:
+        left = self._latest + _CALM_SECONDS - monotonic()
+        self._timer = self._loop.call_later(left, self._check_calm) if left > 0 else None
+        if not self._timer:
             for socket in list(self._guests):
                 self.release(socket)
-            return
+
+    def _attend(self) -> None:
         ready, self._may_learn = [socket for socket, _ in self._poller.poll(0, _MOST_AT_ONCE)], True
         self._unsettled -= {it for it in self._unsettled.intersection(ready) if self._guests[it].is_idle()}
         if busy := self._unsettled.intersection(ready):

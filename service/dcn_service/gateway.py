@@ -13,9 +13,9 @@ from time import monotonic
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from dcn_service.calls import Call, Refusal, Reply, unavailable
+from dcn_service.calls import Call, Refusal, Reply, Route, unavailable
 from dcn_service.queueing import OVERLOADED, SMALL_BYTES, TOO_LATE, Queue
-from dcn_service.routes import path_of, route_of
+from dcn_service.routes import HEALTH, path_of, route_of
 from dcn_service.scoring import FAILED, Scorer, too_large
 
 logger = logging.getLogger(__name__)
@@ -56,6 +56,8 @@ class Gateway:
         self._id_form, self._ids = secrets.token_hex(6).encode() + b"-%x", itertools.count()
         self._logged_second = self._logged = 0
         self._tasks: set[asyncio.Task[None]] = set()
+        self._models = scorer.models
+        self._healthy: dict[bytes, tuple[Route, Reply]] = {}  # what FastAPI last said to each health check
 
     def admit(self, call: Call) -> None:
         """Refuse what can be refused from the head alone."""
@@ -95,6 +97,10 @@ class Gateway:
     def dispatch(self, call: Call) -> None:
         if call.route.adapter:
             self.queue.add(call)
+        elif call.method == b"GET" and call.target in self._healthy and self._models.choose():
+            # FastAPI would say the same while any version serves, but take longer than a score does.
+            call.route, reply = self._healthy[call.target]
+            self.finish(call, reply)
         else:
             self.queue.others_wait = True
             task = asyncio.create_task(self._pass_on(call))
@@ -192,6 +198,8 @@ class Gateway:
             reply = call.route.form(FAILED)
         if "route" in scope:
             call.route = replace(call.route, label=scope["route"].path)
+        if reply.status == 200 and call.target.decode(errors="replace") in HEALTH:
+            self._healthy[call.target] = call.route, reply
         self.finish(call, reply)
 
 
