@@ -81,7 +81,9 @@ class Loaded:
     extras: dict[str, Any] = field(default_factory=dict)  # whatever the routes keep for each version
 
 
-def load(path: Path, name: str, version: int, fingerprint: Fingerprint, pause: store.Pause) -> Loaded:
+def load(
+    path: Path, name: str, version: int, fingerprint: Fingerprint, pause: store.Pause = store.no_pause
+) -> Loaded:
     """Check the files, open them and replay the stored requests. `fingerprint` was taken before."""
     manifest = store.verify(path, pause)
     files = MappedFiles(path, manifest)
