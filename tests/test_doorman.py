@@ -244,10 +244,8 @@ def test_a_caller_who_is_only_ever_refused_is_not_idle_until_it_stops(demo_model
     request, keep_alive = post(json.dumps({"instances": candidates(200)}).encode()), 3
     flags, env = ("--max-wait-ms", 0.01), {"DCN_KEEP_ALIVE_SECONDS": str(keep_alive)}
     with running_server(demo_model, *flags, env=env) as server, ExitStack() as stack:
-        wires, end = (
-            [stack.enter_context(Wire(server)) for _ in range(100)],
-            time.monotonic() + keep_alive + 1,
-        )
+        wires = [stack.enter_context(Wire(server)) for _ in range(100)]
+        end = time.monotonic() + keep_alive + 1
         while time.monotonic() < end:
             for wire in wires:
                 wire.send(request)

@@ -6,10 +6,10 @@ import random
 import shutil
 import time
 
-import httpx
 import pytest
 
 from benchmarks.soak import reloading
+from callers import Wire, post
 from dcn.manifest import TABLES_FILE
 from dcn.rollout import ROLLOUT_FILE
 from dcn.store import no_pause
@@ -29,8 +29,8 @@ def shelf(tmp_path, demo_model):
     return demo_shelf(tmp_path, demo_model, 1, 2, 3)
 
 
-def following(model, prepare=lambda loaded: None, pause=no_pause):
-    follower = Follower(ServiceSettings(model=model), prepare, pause)
+def following(model, prepare=lambda loaded: None):
+    follower = Follower(ServiceSettings(model=model), prepare, no_pause)
     return follower.look
 
 
@@ -86,7 +86,9 @@ def test_a_repeated_health_check_is_answered_alike_until_no_version_serves(tmp_p
             assert first.headers.pop("x-request-id") != again.headers.pop("x-request-id")
             assert (again.status_code, again.headers, again.json()) == (200, first.headers, first.json())
             assert server.metric("dcn_requests_total", route=path, status="200") == before + 2
-            assert httpx.post(first.url).status_code == 405
+            with Wire(server) as wire:
+                wire.send(post(b"", path=path))
+                assert wire.reply().status_code == 405
         reloading.overwrite(shelf.model / "1" / TABLES_FILE)
         time.sleep(2 * GUARD_SECONDS)
         for path in HEALTH * 2:
